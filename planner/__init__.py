@@ -1,0 +1,1 @@
+"""What to compute and where. Pure arithmetic: no pixels, compilers or clusters."""

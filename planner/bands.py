@@ -1,0 +1,89 @@
+"""Bands and strips: who owns which rows, and what is in memory at once."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import NamedTuple, overload
+
+from haloband.planner.image import Box
+from haloband.planner.ranges import Span, ceil_to
+
+
+class Strip(NamedTuple):
+    """A part of a stage's result: the unit of work, progress and retry."""
+
+    stage: int
+    band: int
+    box: Box
+
+
+@dataclass(frozen=True)
+class Cores:
+    """Source rows dealt out to `count` bands, as evenly as cuts at multiples of `unit` allow."""
+
+    height: int
+    count: int
+    unit: Fraction = Fraction(1)
+
+    def __getitem__(self, band: int) -> Span:
+        return Span(self._edge(band), self._edge(band + 1))
+
+    def _edge(self, band: int) -> int:
+        units = math.ceil(self.height / self.unit)
+        if band >= self.count:
+            return self.height
+        if units < self.count:
+            return band * self.height // self.count
+        # Round to the nearest unit, leaving one for each band on either side.
+        nearest = round(Fraction(band * self.height, self.count) / self.unit)
+        return math.floor(min(max(nearest, band), units - self.count + band) * self.unit)
+
+    def outputs(self, band: int, scale: Fraction, height: int, chunk: int) -> Span:
+        """The rows that a core owns, of a result with `scale` rows for each source row.
+
+        A chunk goes whole to the core that owns its first row, so a core may own none.
+        """
+        start, stop = (min(ceil_to(math.ceil(edge * scale), chunk), height) for edge in self[band])
+        return Span(start, height if band == self.count - 1 else stop)
+
+
+@dataclass(frozen=True)
+class Strips(Sequence[Strip]):
+    """The strips of one band in one stage, made when asked for."""
+
+    stage: int
+    band: int
+    batch: tuple[int, ...]
+    rows: Span
+    width: int
+    shape: tuple[int, int, int]
+    """Frames, rows and columns of a full strip."""
+
+    @cached_property
+    def _counts(self) -> tuple[int, int, int]:
+        frames, rows, columns = self.shape
+        return -(-self.batch[-1] // frames), -(-self.rows.size // rows), -(-self.width // columns)
+
+    def __len__(self) -> int:
+        return math.prod(self.batch[:-1] + self._counts)
+
+    @overload
+    def __getitem__(self, index: int) -> Strip: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Strip]: ...
+    def __getitem__(self, index: int | slice) -> Strip | list[Strip]:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[number] for number in chosen]
+        rest, column = divmod(chosen, self._counts[2])
+        rest, row = divmod(rest, self._counts[1])
+        outer, frame = divmod(rest, self._counts[0])
+        run = self.batch[-1]
+        whole = (Span(outer * run, (outer + 1) * run), self.rows, Span(0, self.width))
+        spans = (
+            Span(span.start + number * size, min(span.start + (number + 1) * size, span.stop))
+            for span, number, size in zip(whole, (frame, row, column), self.shape, strict=True)
+        )
+        return Strip(self.stage, self.band, Box(*spans))

@@ -1,0 +1,69 @@
+"""Predicted peak memory of one worker, in bytes above its idle size."""
+
+from collections.abc import Sequence
+
+from haloband.planner.image import Storage
+from haloband.planner.ranges import COLUMNS, ROWS, ceil_to
+from haloband.planner.recipe import Recipe
+from haloband.planner.stages import Stage
+
+BOOKKEEPING = 2 << 20
+"""Row tables, schedules, a thread's stack and the allocator's slack."""
+ROW_SLACK = 96
+"""Columns that alignment may add to a ring's rows."""
+
+
+def leaf_bytes(stage: Stage, columns: int) -> int:
+    """Rings, scratch and packed weights. A change of layout may double a ring."""
+    width = min(columns, stage.block)
+    rings = sum(
+        size * (stage.extent(node, COLUMNS, width) + ROW_SLACK)
+        for node, size in stage.rings.items()
+    )
+    scratch = sum(node.op.scratch(node.dtype.itemsize) for node in stage.computed)
+    return 2 * rings + scratch
+
+
+def box_bytes(storage: Storage, pixel: int, frames: int, rows: int, columns: int) -> int:
+    """Reading or writing a box whose pixels are `pixel` bytes each."""
+    area = ceil_to(rows, storage.chunk[0]) * ceil_to(columns, storage.chunk[1])
+    return int(storage.copies * pixel * frames * area)
+
+
+def strip_bytes(
+    recipe: Recipe,
+    stages: Sequence[Stage],
+    source: Storage,
+    target: Storage,
+    shape: tuple[int, int, int],
+) -> int:
+    """Making one strip of the result, of `shape` frames, rows and columns."""
+    frames, rows, columns = shape
+    producers = {stage.output: stage for stage in stages}
+    pixel = recipe.source.channels * recipe.source.dtype.itemsize
+
+    def making(stage: Stage, rows: int, columns: int) -> int:
+        total = leaf_bytes(stage, columns)
+        for node in stage.inputs:
+            height, width = stage.extent(node, ROWS, rows), stage.extent(node, COLUMNS, columns)
+            if node is recipe.input:
+                # A window need not start at a chunk's edge.
+                height = min(height + source.chunk[0] - 1, node.size[ROWS])
+                width = min(width + source.chunk[1] - 1, node.size[COLUMNS])
+                total += box_bytes(source, pixel, frames, height, width)
+            else:
+                total += frames * height * width * node.channels * node.dtype.itemsize
+                total += making(producers[node], height, width)
+        return total
+
+    written = box_bytes(target, recipe.result.channels * recipe.result.dtype.itemsize, *shape)
+    resident = source.resident + target.resident
+    return BOOKKEEPING + resident + written + making(stages[-1], rows, columns)
+
+
+def describe_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.4g}{unit}"
+        count /= 1024
+    return f"{count:.4g}TiB"

@@ -1,0 +1,116 @@
+"""Choosing how to correlate: stencil, separable, running sums or Fourier tiles.
+
+The choice rests on the kernel and the whole image alone, so banding cannot change the bits.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from haloband.planner.graph import Node
+from haloband.planner.image import Array
+from haloband.planner.kernels import Kernel, low_rank
+from haloband.planner.ops import (
+    Fourier,
+    Pair,
+    RunningSum,
+    Stencil,
+    pointwise,
+    slide,
+    transform_work,
+)
+
+PASS = 4.0
+"""The cost of storing a row and loading it again, in multiply-adds a sample."""
+MOST_TAPS = 640
+"""A longer sum in float32 could miss the accuracy promised."""
+TRANSFORMS = np.array([16, *sorted(base << shift for base in (32, 48) for shift in range(11))])
+
+
+@dataclass(frozen=True)
+class Method:
+    work: float
+    """Multiply-adds an output sample."""
+    apply: Callable[[Node], Node]
+    """Correlates an image that is already padded."""
+
+    def then(self, other: "Method") -> "Method":
+        return Method(self.work + other.work, lambda node: other.apply(self.apply(node)))
+
+
+def choose(kernel: Kernel, size: Pair, itemsize: int, *, holes: bool) -> Method:
+    """The fastest method for a result of `size`."""
+    if len(kernel.factors) == 2:
+        methods = [_two_passes(kernel, size)]
+        if max(kernel.shape) <= 7:
+            methods.append(_one_pass(kernel.dense(), size))
+        return min(methods, key=_work)
+    matrix = kernel.factors[0]
+    best = _one_pass(matrix, size)
+    most = 0 if 1 in matrix.shape else max(1, int(best.work / (sum(matrix.shape) + 2 * PASS)))
+    terms = low_rank(matrix, most, 5e-7 if itemsize == 4 else 2e-15, signed=not holes)
+    if terms:
+        return min(best, reduce(_sum, (_two_passes(term, size) for term in terms)), key=_work)
+    return best
+
+
+def _work(method: Method) -> float:
+    return method.work
+
+
+def _sum(left: Method, right: Method) -> Method:
+    return Method(
+        left.work + right.work, lambda node: pointwise("add", left.apply(node), right.apply(node))
+    )
+
+
+def _two_passes(kernel: Kernel, size: Pair) -> Method:
+    column, row = kernel.factors
+    if 1 in kernel.shape:
+        return _one_pass(kernel.dense(), size)
+    if (column == column[0]).all() and column[0, 0]:
+        # Sums of whole numbers stay exact for longest if the scale comes last.
+        column, row = np.ones_like(column), row * column[0, 0]
+    return _one_pass(column, size).then(_one_pass(row, size))
+
+
+def _one_pass(matrix: Array, size: Pair) -> Method:
+    return min(_candidates(matrix, size), key=_work)
+
+
+def _candidates(matrix: Array, size: Pair) -> Iterator[Method]:
+    taps = np.count_nonzero(matrix)
+    if taps <= MOST_TAPS:
+        stencil = Stencil(matrix[None], skips_zeros=True)
+        yield Method(stencil.work() + PASS, lambda node: slide(node, stencil))
+    if 1 in matrix.shape and taps and (matrix == matrix[0, 0]).all():
+        yield _running_sum(matrix)
+    elif taps > (MOST_TAPS if 1 in matrix.shape else 48):
+        yield _fourier(matrix, size)
+
+
+def _running_sum(line: Array) -> Method:
+    op = RunningSum(1 if line.shape[1] > 1 else 0, line.size)
+
+    def apply(node: Node) -> Node:
+        size = (node.size[0] - line.shape[0] + 1, node.size[1] - line.shape[1] + 1)
+        sums = node.then(op, size=size)
+        return sums if line[0, 0] == 1 else pointwise("mul", sums, line[0, 0])
+
+    return Method(op.work() + PASS, apply)
+
+
+def _fourier(matrix: Array, size: Pair) -> Method:
+    """Tiles of the size that covers the result soonest, kept small enough to bound memory."""
+    lengths, counts = [], []
+    for axis, extent in enumerate(matrix.shape):
+        fitting = TRANSFORMS[extent <= TRANSFORMS]
+        fitting = fitting[: np.searchsorted(fitting, max(768, 1.3 * extent)) + 1]
+        lengths.append(fitting)
+        counts.append(np.ceil(size[axis] / ((fitting - extent + 1) * (1 + axis))) * (1 + axis))
+    work = np.outer(*counts) * transform_work(lengths[0][:, None], lengths[1])
+    row, column = np.unravel_index(work.argmin(), work.shape)
+    op = Fourier(matrix[None], transform=(int(lengths[0][row]), int(lengths[1][column])))
+    return Method(work[row, column] / (size[0] * size[1]) + PASS, lambda node: slide(node, op))

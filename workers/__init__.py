@@ -1,0 +1,1 @@
+"""Computing a plan: bands, halo exchange, executors, leaves and file formats."""

@@ -1,0 +1,80 @@
+"""What the job runner and an executor, on threads or on Ray, expect of each other."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from haloband.planner.bands import Strip
+from haloband.planner.errors import CancelledError
+from haloband.planner.plan import Plan
+from haloband.workers.formats.protocol import Source, Target
+
+
+class Done(NamedTuple):
+    """What became of one strip."""
+
+    strip: Strip
+    receipt: Any
+    """From the writer, for the target."""
+    clipped: int = 0
+    halo_bytes: int = 0
+    halo_bytes_rebuilt: int = 0
+
+
+@dataclass
+class Ledger:
+    """The driver's account of a running job."""
+
+    plan: Plan
+    target: Target
+    on_strip: Callable[[Strip, float], None] | None = None
+    """Told of each finished strip, and of the job's progress from 0 to 1."""
+    cancel: threading.Event | None = None
+    clipped: int = 0
+    halo_bytes: int = 0
+    halo_bytes_rebuilt: int = 0
+    retries: int = 0
+    rows_resumed: int = 0
+    peak_memory: int = 0
+    """Of the largest actor. The runner measures threads itself."""
+    vector_unit: str = ""
+    """Set by an executor whose workers run elsewhere."""
+    _pixels: dict[int, int] = field(default_factory=dict)
+
+    def check(self) -> None:
+        """Called between strips."""
+        if self.cancel is not None and self.cancel.is_set():
+            raise CancelledError("the job was cancelled")
+
+    def accept(self, done: Done) -> None:
+        """Counts a finished strip: once for each, and one call at a time."""
+        stage, _, box = done.strip
+        if stage == self.plan.phases[-1].stage:
+            self.target.accept(box, done.receipt)
+        self.clipped += done.clipped
+        self.halo_bytes += done.halo_bytes
+        self.halo_bytes_rebuilt += done.halo_bytes_rebuilt
+        if self.on_strip:
+            pixels = box.frames.size * box.rows.size * box.columns.size
+            self._pixels[stage] = self._pixels.get(stage, 0) + pixels
+            self.on_strip(done.strip, self._progress())
+
+    def _progress(self) -> float:
+        frames, stages = self.plan.recipe.source.frames, self.plan.stages
+        shares = (
+            pixels / (frames * stages[stage].output.size[0] * stages[stage].output.size[1])
+            for stage, pixels in self._pixels.items()
+        )
+        return sum(shares) / len(self.plan.phases)
+
+
+class Executor(Protocol):
+    def capacity(self) -> int:
+        """How many workers can run at once."""
+
+    def execute(self, source: Source, ledger: Ledger) -> None:
+        """Runs every strip of `ledger.plan` into `ledger.target`, which is prepared.
+
+        When this returns or raises, no worker is still writing.
+        """

@@ -1,0 +1,1 @@
+"""Sources and targets: one file a format, behind the protocols in `protocol`."""
