@@ -86,7 +86,7 @@ def _leaving_out_holes(
 ) -> Node:
     sums, weights = (method.apply(pointwise(name, extended)) for name in ("known", "validity"))
     inputs = (sums, weights) if fill_holes else (sums, weights, edges.anchors(node))
-    total = method.apply(Node(Input(), (), 1, kernel.shape, node.dtype))
+    total = method.apply(Node(Input(), (), node.channels, kernel.shape, node.dtype))
     # The plain filter shows a hole as NaN only through a non-zero tap, and only in its own window.
     tiled = any(isinstance(step.op, Fourier) for step in ordered(total))
     shows_holes = not tiled and (fill_holes or kernel.weight(*edges.before))

@@ -29,6 +29,10 @@ class Op:
         reach = self.reach(axis, 0)
         return math.lcm(reach.tile, reach.per)
 
+    def rows_at_once(self) -> int:
+        """The multiple of rows that its leaves work best on."""
+        return 1
+
     def work(self) -> float:
         """The time of one output sample, in multiply-adds."""
         return 1.0

@@ -1,7 +1,6 @@
 """The operations that graphs are made of. Windows are never padded: `Pad` is its own step."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -57,6 +56,9 @@ class Window(Op):
     def reach(self, axis: Axis, index: int) -> Reach:
         return Reach(size=self.extent(axis), step=self.stride[axis])
 
+    def rows_at_once(self) -> int:
+        return 4
+
     def work(self) -> float:
         return float(self.weights[0].size)
 
@@ -83,16 +85,11 @@ class Stencil(Window):
     skips_zeros: bool = False
     """Whether a zero weight hides the sample under it, even a NaN. Needs one kernel for all."""
 
-    @cached_property
-    def sparse(self) -> bool:
-        """Whether a list of the non-zero taps beats sharing each load between output rows."""
-        return self.skips_zeros and 1.5 * int(np.count_nonzero(self.weights)) <= self.weights.size
-
     def work(self) -> float:
-        if self.sparse:
-            return 1.5 * np.count_nonzero(self.weights)
-        rows, columns = self.weights.shape[1:]
-        return float(rows * columns + (0.5 * rows * min(columns, 16) if rows < 3 else 0))
+        taps = self.weights[0] != 0 if self.skips_zeros else np.ones(self.weights.shape[1:], bool)
+        # A tap with no other above it, or a vector's width before it, needs loads of its own.
+        shared = taps[1:] & taps[:-1] if len(taps) > 1 else taps[:, 16:] & taps[:, :-16]
+        return float(1.5 * taps.sum() - 0.5 * shared.sum())
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +115,9 @@ class Fourier(Window):
 
     def reach(self, axis: Axis, index: int) -> Reach:
         return Reach(self.extent(axis), tile=self.outputs(axis) * (1 + axis), border="constant")
+
+    def rows_at_once(self) -> int:
+        return self.outputs(0)
 
     def work(self) -> float:
         return float(transform_work(*self.transform)) / (self.outputs(0) * self.outputs(1))
@@ -150,11 +150,14 @@ class RunningSum(Op):
     def period(self, axis: Axis) -> int:
         return self.length if axis == self.axis else 1
 
+    def rows_at_once(self) -> int:
+        return 16 if self.axis else self.length
+
     def work(self) -> float:
         return 18.0 if self.axis else 7.0
 
     def scratch(self, itemsize: int) -> int:
-        return 256 * self.length + (64 << 10)
+        return 1024 * self.length + (64 << 10)
 
     def __str__(self) -> str:
         return f"running sum of {self.length} {'columns' if self.axis else 'rows'}"

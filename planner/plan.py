@@ -74,6 +74,16 @@ class Plan:
     def _density(self) -> dict[Node, Fraction]:
         return densities(ordered(self.recipe.output), ROWS)
 
+    @cached_property
+    def origins(self) -> dict[Node, int]:
+        """The stage that makes each stage's input; -1 for the source."""
+        made = {stage.output: index for index, stage in enumerate(self.stages)}
+        return made | {self.recipe.input: -1}
+
+    @cached_property
+    def _strips(self) -> dict[tuple[Phase, int], Strips]:
+        return {}
+
     def outputs(self, phase: Phase, band: int) -> Span:
         """The rows of a phase's result that `band` owns."""
         node = self.stages[phase.stage].output
@@ -81,9 +91,11 @@ class Plan:
         return self.cores.outputs(band, scale, node.size[ROWS], phase.chunk)
 
     def strips(self, phase: Phase, band: int) -> Strips:
-        width = self.stages[phase.stage].output.size[1]
-        rows = self.outputs(phase, band)
-        return Strips(phase.stage, band, self.recipe.source.batch, rows, width, phase.strip)
+        if (phase, band) not in self._strips:
+            width = self.stages[phase.stage].output.size[1]
+            shape = (self.recipe.source.batch, self.outputs(phase, band), width, phase.strip)
+            self._strips[phase, band] = Strips(phase.stage, band, *shape)
+        return self._strips[phase, band]
 
     def band(self, band: int) -> BandRows:
         outputs = self.outputs(self.phases[-1], band)

@@ -1,10 +1,11 @@
 """Stages: runs of operations fused so that their intermediates never reach main memory."""
 
 import math
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from haloband.planner.graph import Node, demands, densities, ordered, readers
 from haloband.planner.ops import Pad, Pointwise, Rescale
@@ -74,6 +75,41 @@ class Stage:
         return [needed[node].one().wrapped(node.size[axis]) for node in self.inputs]
 
     @cached_property
+    def windows(self) -> Callable[[Span, Span], list[tuple[Node, list[Span], Span]]]:
+        """For rows and columns of the result: each input, and the rows and columns read of it."""
+        stage = weakref.proxy(self)
+
+        @lru_cache(256)
+        def windows(rows: Span, columns: Span) -> list[tuple[Node, list[Span], Span]]:
+            found = zip(
+                stage.inputs, stage.window(rows, ROWS), stage.window(columns, COLUMNS), strict=True
+            )
+            # Padding alone reads nothing, but a leaf still needs an array to look at.
+            return [
+                (
+                    node,
+                    down or [Span(0, 1)],
+                    Span(across[0].start, across[-1].stop) if across else Span(0, 1),
+                )
+                for node, down, across in found
+            ]
+
+        return windows
+
+    def is_inner(self, rows: Span) -> bool:
+        """Whether these rows of the result are clear of the top and bottom at every node."""
+        wanted = self.demands(rows, ROWS)
+        for node in self.computed:
+            for source, reach in zip(node.inputs, node.reaches[ROWS], strict=True):
+                start, stop = reach.reads(wanted[node])
+                if start < 0 or stop > source.size[ROWS]:
+                    return False
+        return True
+
+    def __reduce__(self) -> tuple[type["Stage"], tuple[object, ...]]:
+        return Stage, (self.nodes, self.inputs, self.interleaved)
+
+    @cached_property
     def overlap(self) -> tuple[dict[Node, int], ...]:
         """By axis: the most samples of each node that a run of results needs beyond its share."""
         found = []
@@ -101,15 +137,17 @@ class Stage:
     @cached_property
     def step(self) -> int:
         """Rows of the result made before moving on to the next node."""
-        slowest = min(self.density[ROWS].values())
-        return max(math.ceil(ROWS_AT_ONCE / slowest), self.tile[ROWS])
+        density = self.density[ROWS]
+        windows = [node for node in self.computed if node.op.rows_at_once() > 1]
+        last = windows[-1].op.rows_at_once() / density[windows[-1]] if windows else 1
+        return math.ceil(max(ROWS_AT_ONCE / min(density.values()), last))
 
     @cached_property
     def rings(self) -> dict[Node, int]:
         """Bytes for each column of the ring that a node's rows may pass through."""
         height = self.output.size[ROWS]
         sample = Span(max(0, height - 2 * self.halo(ROWS) - 4 * self.step), height)
-        rolled = roll(self.nodes, sample, self.step, self.inputs, lambda _: ROWS_AT_ONCE)
+        rolled = roll(self.nodes, sample, self.step, self.inputs)
         return {
             node: (max(rolled[node].ring, self.step * (node is self.output)) + 2 * ROWS_AT_ONCE)
             * (1 if self.planewise else node.channels)

@@ -1,0 +1,187 @@
+"""Pipelines: steps validated once, and run on any number of images."""
+
+import json
+import os
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any, Generic, Literal, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from haloband.planner.errors import RefusedError
+from haloband.planner.image import IN_MEMORY, Array, Image, infer_axes
+from haloband.planner.options import Options, parse_options
+from haloband.planner.plan import Plan
+from haloband.planner.planning import make_plan
+from haloband.planner.recipe import make_recipe
+from haloband.planner.steps import StepLike, parse_pipeline, parse_steps
+from haloband.planner.steps.base import Step
+from haloband.workers.cpu.packing.base import aligned
+from haloband.workers.executor import Executor, Ledger
+from haloband.workers.executors import executor_for
+from haloband.workers.formats.arrays import ArrayImage
+
+T = TypeVar("T")
+Nodata = float | Literal["none"] | None
+ALIGNED_FROM = 1 << 18
+"""Results of this many bytes start on a cache line, which their stores repay."""
+
+
+class Recent(Generic[T]):
+    """The last few things made, by key. A key that cannot be hashed is not remembered."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._lock = count, threading.Lock()
+        self._made: dict[Hashable, T] = {}
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        try:
+            return self._made[key]
+        except TypeError:
+            return make()
+        except KeyError:
+            pass
+        made = make()
+        with self._lock:
+            if len(self._made) >= self._count:
+                del self._made[next(iter(self._made))]
+            self._made[key] = made
+        return made
+
+
+class Pipeline:
+    """Steps that run one after another, in one pass over memory.
+
+    Each step is a mapping such as `{"op": "gaussian", "sigma": 2}`, or text such as
+    `"gaussian:sigma=2"`. Kernels and weights are copied or read from their files now.
+    """
+
+    def __init__(self, steps: Sequence[StepLike]) -> None:
+        self.steps: tuple[Step, ...] = _loaded(parse_steps(steps), Path())
+        self._planar = False
+        self._plans: Recent[Plan] = Recent(16)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """A pipeline file. The files that it names are found beside it."""
+        file = Path(path)
+        try:
+            document = json.loads(file.read_bytes())
+        except OSError as error:
+            raise RefusedError(f"cannot read {str(file)!r}: {error.strerror}") from None
+        except (ValueError, RecursionError) as error:
+            raise RefusedError(f"{str(file)!r} is not JSON: {error}") from None
+        return cls(_loaded(parse_pipeline(document), file.parent))
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
+        return type(self), (self.steps,)
+
+    def __repr__(self) -> str:
+        return f"<Pipeline: {', '.join(step.op for step in self.steps)}>"
+
+    def __call__(
+        self,
+        array: ArrayLike,
+        *,
+        axes: str | None = None,
+        dtype: DTypeLike | None = None,
+        out: Array | None = None,
+        nodata: Nodata = None,
+        cluster: str | None = None,
+        workers: int | None = None,
+        bands: int | None = None,
+        memory: int | str | None = None,
+        device: str = "cpu",
+        precision: str = "float32",
+    ) -> Array:
+        """Runs the steps on an array, which is never changed."""
+        pixels = np.asarray(array)
+        if out is not None and dtype is None:
+            dtype = getattr(out, "dtype", None)
+        values = (axes, dtype, nodata, cluster, workers, bands, memory, device, precision)
+        executor = executor_for(cluster)
+        plan = self._plans.get(
+            (pixels.shape, pixels.dtype, values),
+            lambda: self._plan(
+                pixels, parse_options(dict(zip(_OPTIONS, values, strict=True))), executor
+            ),
+        )
+        result = plan.recipe.result
+        if out is None:
+            out = _blank(result)
+        else:
+            _check_out(out, result, pixels)
+        executor.execute(
+            ArrayImage(plan.recipe.source, pixels), Ledger(plan, ArrayImage(result, out))
+        )
+        return out
+
+    def _plan(self, pixels: Array, options: Options, executor: Executor) -> Plan:
+        channels = next((n for step in self.steps if (n := step.channels())), None)
+        axes = options.axes or infer_axes(pixels.shape, channels, planar=self._planar)
+        nodata = None if options.nodata == "none" else options.nodata
+        recipe = make_recipe(
+            Image(pixels.shape, axes, pixels.dtype, nodata), self.steps, options.dtype
+        )
+        return make_plan(
+            recipe, options, IN_MEMORY, IN_MEMORY, options.workers or executor.capacity()
+        )
+
+
+class Layer(Pipeline):
+    """A pipeline whose arrays have their channels first, as in PyTorch."""
+
+    def __init__(self, steps: Sequence[StepLike]) -> None:
+        super().__init__(steps)
+        self._planar = True
+
+
+_OPTIONS = (
+    "axes",
+    "dtype",
+    "nodata",
+    "cluster",
+    "workers",
+    "bands",
+    "memory",
+    "device",
+    "precision",
+)
+
+
+def _loaded(steps: Sequence[Step], folder: Path) -> tuple[Step, ...]:
+    def load(name: str) -> Array:
+        from haloband.workers.formats.kernels import load_array
+
+        return load_array(folder / name)
+
+    return tuple(step.loaded(load) for step in steps)
+
+
+def _blank(image: Image) -> Array:
+    try:
+        if image.nbytes < ALIGNED_FROM:
+            return np.empty(image.shape, image.dtype)
+        return aligned(image.nbytes).view(image.dtype).reshape(image.shape)
+    except (MemoryError, ValueError):
+        raise RefusedError(
+            f"a result of shape {image.shape} does not fit in memory: write it to a file with run"
+        ) from None
+
+
+def _check_out(out: Array, result: Image, pixels: Array) -> None:
+    if not isinstance(out, np.ndarray) or not out.flags.writeable:
+        raise RefusedError("out must be a NumPy array that can be written to")
+    if out.shape != result.shape or out.dtype.name != result.dtype.name:
+        raise RefusedError(
+            f"out is {out.dtype} of shape {out.shape}: it must be {result.dtype} of shape {result.shape}"
+        )
+    if np.may_share_memory(out, pixels):
+        try:
+            overlaps = np.shares_memory(out, pixels, max_work=10_000)
+        except np.exceptions.TooHardError:
+            overlaps = True
+        if overlaps:
+            raise RefusedError("out overlaps the input, which is never changed: give another array")

@@ -1,0 +1,87 @@
+"""The records that Python hands to machine code, and the descriptions that code is built from.
+
+A leaf is `leaf(call, arena, top, bottom)`. It makes rows `top` to `bottom` and columns `call.left`
+to `call.right` of its output, for every channel. It touches no sample outside them, pads nothing,
+and allocates nothing. The bits of a sample never depend on which call made it.
+"""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+MAX_VIEWS = 6
+CONSTANT = -1 << 62
+"""In place of a column to copy: the padding's constant."""
+ROWS_SLACK = 3
+"""A row table repeats its last entry this often for each unit of stride, for a ragged tile."""
+
+
+def _integers(names: str) -> list[tuple[str, type]]:
+    return [(name, np.int64) for name in names.split()]
+
+
+VIEW = np.dtype([*_integers("rows shift channel_pitch column_pitch"), ("marker", np.uint64)])
+"""Any tensor. Sample (c, y, x) is at `table[y] + shift + c * channel_pitch + x * column_pitch`,
+where `table` lies `rows` bytes into the arena. Each of its entries points into a ring, a core, a
+halo or a shared padding row. `marker` holds the bits of the value that means missing."""
+
+CALL = np.dtype(
+    [
+        *_integers("function fronts lead left right channels constants scratch"),
+        *_integers("weights table count inputs groups height width"),
+        *_integers("kernel_y kernel_x stride_y stride_x dilation_y dilation_x phase_y phase_x"),
+        ("views", VIEW, MAX_VIEWS),
+    ]
+)
+"""One leaf on one column block. View 0 is the output; the operation's inputs follow, and then
+the other operands of its formula. `height` and `width` are the first input's; `scratch` is an
+offset into the arena; what `weights`, `table` and `count` hold is up to the leaf."""
+
+PROGRAM = np.dtype(
+    _integers("calls blocks length steps patience planes entries entry_count tables")
+)
+"""`blocks` runs of `length` calls, and the entries from which the row `tables` are filled."""
+
+ENTRY = np.dtype(_integers("slot row"))
+SLOT = np.dtype(_integers("address frame_pitch plane_pitch row_pitch"))
+"""An array that rows lie in. Slots come last in the arena's header and change with every strip."""
+ARENA_SLOT, ABSOLUTE_SLOT, OUTPUT_SLOT = range(3)
+
+HEADER = np.dtype(_integers("clipped holes plane ready"))
+"""The start of a thread's arena. `ready` is zero until a leaf leaves something in its scratch."""
+
+Along = Literal["x", "flat", "channels"]
+"""What a vector's lanes run along. `flat` is a whole row of interleaved pixels."""
+
+
+class Access(NamedTuple):
+    """How a view's samples are loaded or stored."""
+
+    dtype: str
+    stride: int | None = 1
+    """Samples from one lane to the next; None if only known at run time."""
+    marked: bool = False
+    """Whether the view's marker stands for NaN."""
+    on_load: str = "copy"
+    """A pointwise function of what is loaded."""
+
+
+class Instruction(NamedTuple):
+    """`function` of earlier values; or a load: of the `tile`, a `view`, a `scalar` or `vector`."""
+
+    function: str
+    arguments: tuple[int, ...] = ()
+
+
+class Variant(NamedTuple):
+    """Everything that a leaf's machine code depends on, the vector unit aside."""
+
+    leaf: str
+    """Its module, under `leaves`."""
+    dtype: str = "<f4"
+    along: Along = "x"
+    views: tuple[Access, ...] = ()
+    formula: tuple[Instruction, ...] = ()
+    """Turns a tile's sums into what is stored. Its last value is the result."""
+    shape: tuple[int, ...] = ()
+    """Figures that the leaf's module explains."""

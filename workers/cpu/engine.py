@@ -1,0 +1,247 @@
+"""Computing a box of a stage's result from windows of its inputs, on the calling thread."""
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, proxy
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from haloband.planner.graph import Node, ordered
+from haloband.planner.image import Array
+from haloband.planner.ops import Input, Rescale
+from haloband.planner.ranges import ROWS, Span, ceil_to
+from haloband.planner.stages import Stage
+from haloband.workers.cpu import abi
+from haloband.workers.cpu.cache import leaf_address
+from haloband.workers.cpu.fusion import ignoring_holes
+from haloband.workers.cpu.linking import Linked
+from haloband.workers.cpu.lowering import Lowering
+from haloband.workers.cpu.packing.base import aligned, once
+from haloband.workers.cpu.program import Pieces, Program
+from haloband.workers.cpu.tasks import Held
+
+KEPT_ARENA = 32 << 20
+"""A thread keeps an arena of up to this many bytes for its next job."""
+KEPT_PROGRAMS = 256
+_SLOT = struct.Struct("4q")
+_HEADER = bytes(abi.HEADER.itemsize)
+
+
+class Window(NamedTuple):
+    """Part of an input, in pieces that are each (frames, channels, rows, columns)."""
+
+    rows: tuple[Span, ...]
+    """Of each piece, in order."""
+    columns: Span
+    pieces: Sequence[Array]
+
+
+class Runnable(NamedTuple):
+    careful: int
+    quick: int
+    arena: int
+    """Bytes."""
+    programs: tuple[Program, ...]
+
+
+class Arena(threading.local):
+    """A thread's rings, row tables and scratch."""
+
+    size = 0
+
+    def reserve(self, size: int) -> None:
+        self.bytes = aligned(size)
+        self.size, self.address, self.memory = size, self.bytes.ctypes.data, self.bytes.data
+
+    def trim(self) -> None:
+        if self.size > KEPT_ARENA:
+            self.reserve(0)
+
+
+arena = Arena()
+
+
+@functools.cache
+def _driver() -> "ctypes._CFunctionType":
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
+    return signature(leaf_address(abi.Variant("driver")))
+
+
+class Engine:
+    """Runs one stage. It builds a program once for each kind of strip."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage: Stage = proxy(stage)
+        self._lock = threading.Lock()
+        self._linked: dict[Hashable, list[Linked]] = {}
+        self._runnables: dict[Hashable, Runnable] = {}
+
+    def run(
+        self,
+        windows: Sequence[Window],
+        rows: Span,
+        columns: Span,
+        out: Array,
+        marker: float | None = None,
+    ) -> int:
+        """Fills `out`, with `marker` for NaN if it is of integers. Returns the samples clipped."""
+        target = _as_real(out) if out.dtype.kind == "c" else out
+        windows = [_uniform(window) for window in windows]
+        key = (
+            rows,
+            columns,
+            marker,
+            target.dtype,
+            target.strides[1::2],
+            *[(w.rows, w.columns, w.pieces[0].dtype, w.pieces[0].strides[1::2]) for w in windows],
+        )
+        runnable = self._runnables.get(key) or self._build(
+            key, windows, rows, columns, target, marker
+        )
+        if arena.size < runnable.arena:
+            arena.reserve(runnable.arena)
+        planewise, address = self._stage.planewise, arena.address
+        header = [_HEADER, _SLOT.pack(address, 0, 0, 1), _SLOT.pack(0, 0, 0, 1)]
+        for array in (target, *[piece for window in windows for piece in window.pieces]):
+            frame, plane, row, _ = array.strides
+            header.append(_SLOT.pack(array.ctypes.data, frame, plane * planewise, row))
+        packed = b"".join(header)
+        arena.memory[: len(packed)] = packed
+        _driver()(runnable.careful, address, runnable.quick, len(out))
+        if target is not out and not np.may_share_memory(target, out):
+            out.real, out.imag = target[:, 0::2], target[:, 1::2]
+        return int.from_bytes(arena.memory[:8], "little")
+
+    def _build(
+        self,
+        key: Hashable,
+        windows: Sequence[Window],
+        rows: Span,
+        columns: Span,
+        out: Array,
+        marker: float | None,
+    ) -> Runnable:
+        stage = self._stage
+        helds = tuple(
+            self._held(window.pieces[0], node.op.marker if isinstance(node.op, Input) else None)
+            for node, window in zip(stage.inputs, windows, strict=True)
+        )
+        result = self._held(out, marker if out.dtype.kind in "iu" else None)
+        # Strips that touch no edge differ only in where they are, which a program does not know.
+        moved = rows.start - rows.start % stage.period[ROWS] if stage.is_inner(rows) else None
+        places = [
+            (
+                tuple((s.start - (moved or 0) * stage.density[ROWS][node], s.size) for s in w.rows),
+                w.columns,
+            )
+            for node, w in zip(stage.inputs, windows, strict=True)
+        ]
+        kind = (
+            moved is None,
+            rows.start - (moved or 0),
+            rows.size,
+            columns,
+            helds,
+            result,
+            *places,
+        )
+        with self._lock:
+            if len(self._runnables) > KEPT_PROGRAMS:
+                self._runnables.clear()
+            if kind not in self._runnables:
+                if (helds, result) not in self._linked:
+                    self._linked[helds, result] = self._link(helds, result)
+                self._runnables[kind] = self._lay_out(
+                    self._linked[helds, result], windows, rows, columns
+                )
+            runnable = self._runnables[key] = self._runnables[kind]
+            return runnable
+
+    def _held(self, array: Array, marker: float | None) -> Held:
+        _, channel, _, column = array.strides
+        single = self._stage.planewise or array.shape[1] == 1
+        return Held(array.dtype, 0 if single else channel, column, marker)
+
+    def _link(self, helds: Sequence[Held], result: Held) -> list[Linked]:
+        stage = self._stage
+        inputs = dict(zip(stage.inputs, helds, strict=True))
+        planes = stage.output.channels if stage.planewise else 1
+        outputs = (stage.output, ignoring_holes(stage.nodes, inputs))
+        return [
+            Linked(Lowering(stage, output, inputs, result, self._total), result, planes)
+            for output in outputs
+            if output
+        ]
+
+    def _lay_out(
+        self, links: list[Linked], windows: Sequence[Window], rows: Span, columns: Span
+    ) -> Runnable:
+        slot, pieces = abi.OUTPUT_SLOT + 1, {}
+        for node, window in zip(self._stage.inputs, windows, strict=True):
+            pieces[node] = Pieces(slot, window.rows, window.columns)
+            slot += len(window.pieces)
+        programs = tuple(
+            Program(
+                self._stage,
+                linked,
+                rows,
+                columns,
+                {linked.lowering.externals[n]: p for n, p in pieces.items()},
+            )
+            for linked in links
+        )
+        tables = abi.HEADER.itemsize + slot * abi.SLOT.itemsize
+        memory = ceil_to(tables + sum(program.table_bytes for program in programs), 64)
+        addresses, size = [0, 0], 0
+        for index, program in enumerate(programs):
+            addresses[index], end = program.lay_out(tables, memory, max(p.steps for p in programs))
+            tables, size = tables + program.table_bytes, max(size, end)
+        return Runnable(addresses[0], addresses[1], size, programs)
+
+    def _total(self, op: Rescale) -> Array:
+        def measure() -> Array:
+            nodes = ordered(op.total)
+            probe = Stage(tuple(nodes), (nodes[0],), self._stage.interleaved)
+            source: Node = nodes[0]
+            ones = np.broadcast_to(np.ones((), source.dtype), (1, source.channels, *source.size))
+            window = Window((Span(0, source.size[0]),), Span(0, source.size[1]), [ones])
+            out = np.empty((1, source.channels, 1, 1), source.dtype)
+            Engine(probe).run([window], Span(0, 1), Span(0, 1), out)
+            return out.ravel()[:1]
+
+        return once(op, None, measure)
+
+
+_engines: WeakKeyDictionary[Stage, Engine] = WeakKeyDictionary()
+
+
+def engine_for(stage: Stage) -> Engine:
+    return _engines.get(stage) or _engines.setdefault(stage, Engine(stage))
+
+
+def _uniform(window: Window) -> Window:
+    """`window` with real pieces that one view describes: they differ in their rows alone."""
+    pieces = window.pieces
+    if (
+        len(pieces) > 1
+        and len({(p.dtype, *p.strides[1 + 2 * (p.shape[1] == 1) :: 2]) for p in pieces}) > 1
+    ):
+        ends = np.cumsum([span.size for span in window.rows])
+        pieces = np.split(np.concatenate(pieces, axis=2), ends[:-1], axis=2)
+    if pieces[0].dtype.kind == "c":
+        pieces = [_as_real(piece) for piece in pieces]
+    return window if pieces is window.pieces else window._replace(pieces=pieces)
+
+
+def _as_real(array: Array) -> Array:
+    """Complex channels as twice as many real ones: a view if they are interleaved, else a copy."""
+    frames, channels, rows, columns = array.shape
+    if channels > 1 and array.strides[1] != array.itemsize:
+        array = array.transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2)
+    strides = (array.strides[0], array.itemsize // 2, *array.strides[2:])
+    return as_strided(array.real, (frames, 2 * channels, rows, columns), strides)

@@ -1,0 +1,209 @@
+"""What tiles are written with, and how they enter Numba."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from llvmlite import ir
+from numba import from_dtype, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from haloband.workers.cpu import abi
+from haloband.workers.cpu.leaves.vector import (
+    I32,
+    I64,
+    Scalar,
+    Value,
+    Vector,
+    call_llvm,
+    element_type,
+    type_name,
+)
+from haloband.workers.cpu.unit import Unit
+
+V = TypeVar("V", bound=Value)
+Index = Scalar | int
+Leaf = Callable[[int, int, int, int], None]
+INT64 = np.dtype(np.int64)
+
+
+class Variable(Generic[V]):
+    """A value that loops and branches change. LLVM keeps it in a register."""
+
+    def __init__(self, first: V) -> None:
+        self._first = first
+        self._slot = cgutils.alloca_once_value(first.builder, first.value)
+
+    @property
+    def value(self) -> V:
+        return self._first.new(self._first.builder.load(self._slot))
+
+    @value.setter
+    def value(self, new: V) -> None:
+        new.builder.store(new.value, self._slot)
+
+
+class Emitter:
+    """Emits the body of one tile, for one vector unit and one type of arithmetic."""
+
+    def __init__(self, builder: ir.IRBuilder, unit: Unit, dtype: str) -> None:
+        self.builder, self.unit, self.dtype = builder, unit, np.dtype(dtype)
+        self.lanes = unit.lanes(dtype)
+        self.element = element_type(self.dtype)
+
+    def index(self, value: Index) -> Scalar:
+        return value if isinstance(value, Scalar) else Scalar(self.builder, I64(value))
+
+    def constant(self, value: float) -> Vector:
+        return Vector(self.builder, ir.VectorType(self.element, self.lanes)(float(value)))
+
+    def ramp(self, element: ir.Type = I32) -> Vector:
+        """0, 1, 2 and so on across the lanes."""
+        return Vector(self.builder, ir.VectorType(element, self.lanes)(list(range(self.lanes))))
+
+    def first_lanes(self, count: Scalar) -> Vector:
+        return self.ramp() < count.cast("trunc", I32).splat(self.lanes)
+
+    @contextmanager
+    def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Scalar]:
+        bounds = (self.index(value).value for value in (start, stop, step))
+        with cgutils.for_range_slice(self.builder, *bounds) as (index, _):
+            yield Scalar(self.builder, index)
+
+    @contextmanager
+    def when(self, condition: Scalar, likely: bool | None = None) -> Iterator[None]:
+        with self.builder.if_then(condition.value, likely):
+            yield
+
+    def _pointer(self, address: Scalar, kind: ir.Type) -> ir.Value:
+        return self.builder.inttoptr(address.value, kind.as_pointer())
+
+    def read(self, address: Scalar, dtype: np.dtype[Any] = INT64, *, fixed: bool = True) -> Scalar:
+        """One number. If `fixed`, it does not change while the leaf runs."""
+        load = self.builder.load(self._pointer(address, element_type(dtype)), align=1)
+        if fixed:
+            load.set_metadata("invariant.load", self.builder.module.add_metadata([]))
+        return Scalar(self.builder, load)
+
+    def broadcast(self, address: Scalar) -> Vector:
+        return self.read(address, self.dtype, fixed=False).splat(self.lanes)
+
+    def load(
+        self,
+        address: Scalar,
+        mask: Vector | None = None,
+        *,
+        element: ir.Type | None = None,
+        lanes: int | None = None,
+    ) -> Vector:
+        """Neighbouring samples. Lanes outside `mask` are not touched, and read as zero."""
+        kind = ir.VectorType(element or self.element, lanes or self.lanes)
+        pointer = self._pointer(address, kind)
+        if mask is None:
+            return Vector(self.builder, self.builder.load(pointer, align=1))
+        name = f"llvm.masked.load.{type_name(kind)}.p0"
+        loaded = call_llvm(self.builder, name, kind, pointer, I32(1), mask.value, kind(None))
+        return Vector(self.builder, loaded)
+
+    def store(self, address: Scalar, value: Value, mask: Vector | None = None) -> None:
+        pointer = self._pointer(address, value.value.type)
+        if mask is None:
+            self.builder.store(value.value, pointer, align=1)
+        else:
+            name = f"llvm.masked.store.{type_name(value.value.type)}.p0"
+            call_llvm(self.builder, name, ir.VoidType(), value.value, pointer, I32(1), mask.value)
+
+    def stream(self, address: Scalar, value: Vector) -> None:
+        """Stores a vector at an aligned address without reading its cache line first."""
+        pointer = self._pointer(address, value.value.type)
+        store = self.builder.store(value.value, pointer, align=self.unit.width)
+        store.set_metadata("nontemporal", self.builder.module.add_metadata([I32(1)]))
+
+    def prefetch(self, address: Scalar) -> None:
+        """Asks for a cache line to be brought to L2. Any address is safe."""
+        pointer = self._pointer(address, I64)
+        call_llvm(self.builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+    def _spread(self, address: Scalar, pitch: Index, element: ir.Type) -> ir.Value:
+        addresses = self.ramp(I64) * self.index(pitch).splat(self.lanes) + address.splat(self.lanes)
+        return self.builder.inttoptr(
+            addresses.value, ir.VectorType(element.as_pointer(), self.lanes)
+        )
+
+    def gather(
+        self, address: Scalar, pitch: Index, mask: Vector | None, element: ir.Type
+    ) -> Vector:
+        kind = ir.VectorType(element, self.lanes)
+        name = f"llvm.masked.gather.{type_name(kind)}.v{self.lanes}p0"
+        pointers, chosen = self._spread(address, pitch, element), mask or self.ramp() >= 0
+        return Vector(
+            self.builder,
+            call_llvm(self.builder, name, kind, pointers, I32(1), chosen.value, kind(None)),
+        )
+
+    def scatter(self, address: Scalar, pitch: Index, value: Vector, mask: Vector | None) -> None:
+        name = f"llvm.masked.scatter.{type_name(value.value.type)}.v{self.lanes}p0"
+        pointers, chosen = self._spread(address, pitch, value.element), mask or self.ramp() >= 0
+        call_llvm(self.builder, name, ir.VoidType(), value.value, pointers, I32(1), chosen.value)
+
+
+class Record:
+    """The integer fields of a record in `abi`, as a tile sees them."""
+
+    def __init__(self, emit: Emitter, address: Scalar, layout: np.dtype[Any], fixed: bool = True):
+        self.emit, self.address, self._layout, self._fixed = emit, address, layout, fixed
+
+    def field(self, name: str) -> Scalar:
+        """The address of a field."""
+        assert self._layout.fields
+        return self.address + self._layout.fields[name][1]
+
+    def __getattr__(self, name: str) -> Scalar:
+        return self.emit.read(self.field(name), fixed=self._fixed)
+
+
+def tile(unit: Unit, dtype: str, body: Callable[..., Scalar | None]) -> Any:
+    """`body(emit, *integers)` as a Numba intrinsic of those integers, which returns one.
+
+    It is emitted once, however often a leaf calls it.
+    """
+    count = len(inspect.signature(body).parameters) - 1
+    name = f"tile_{id(body)}"
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        function = builder.module.globals.get(name)
+        if function is None:
+            function = ir.Function(builder.module, ir.FunctionType(I64, [I64] * count), name)
+            function.linkage = "internal"
+            emit = Emitter(ir.IRBuilder(function.append_basic_block()), unit, dtype)
+            result = body(emit, *(Scalar(emit.builder, value) for value in function.args))
+            emit.builder.ret(I64(0) if result is None else result.value)
+        return builder.call(function, cgutils.unpack_tuple(builder, arguments[0], count))
+
+    def declare(_: Any, *arguments: Any) -> Any:
+        return types.int64(types.StarArgUniTuple(types.int64, count)), generate
+
+    return intrinsic(declare)
+
+
+def _viewer(kind: Any) -> Any:
+    """An intrinsic that takes an address for a record, or for a pointer that can be indexed."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        return builder.inttoptr(arguments[0], context.get_value_type(kind))
+
+    return intrinsic(lambda _, address: (kind(types.int64), generate))
+
+
+def record_at(layout: np.dtype[Any]) -> Any:
+    return _viewer(from_dtype(layout))
+
+
+def numbers_at(dtype: Any) -> Any:
+    return _viewer(types.CPointer(from_dtype(np.dtype(dtype))))
+
+
+call_at, header_at, integers_at = record_at(abi.CALL), record_at(abi.HEADER), numbers_at(np.int64)

@@ -1,0 +1,110 @@
+"""Pointwise functions on vectors. NaN passes through all but those that are about it."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from llvmlite import ir
+
+from haloband.workers.cpu.leaves.vector import Vector
+
+# ln 2 in two parts, the first short enough that its multiples are exact.
+LN2_HIGH = 0.693145751953125
+LN2_LOW = 1.42860682030941723212e-6
+
+
+def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    """Coefficients run from the constant term up."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.fma(x, coefficient)
+    return total
+
+
+def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
+    """`scale` and `excess` with exp(x) = scale * (1 + excess). `scale` ends at 0 and infinity."""
+    single = x.element == ir.FloatType()
+    bits, fraction, bias, degree = (32, 23, 127, 7) if single else (64, 52, 1023, 13)
+    x = x.at_least(-bias * math.log(2)).at_most((bias + 1) * math.log(2))
+    # Adding this leaves the rounded exponent, with its bias, in the lowest bits.
+    magic = 1.5 * 2**fraction + bias
+    shifted = x.fma(1 / math.log(2), magic)
+    power = shifted - magic
+    rest = power.fma(-LN2_LOW, power.fma(-LN2_HIGH, x))
+    scale = (shifted.cast("bitcast", ir.IntType(bits)) << fraction).cast("bitcast", x.element)
+    return scale, rest * _polynomial(rest, [1 / math.factorial(n + 1) for n in range(degree)])
+
+
+def exp(x: Vector) -> Vector:
+    scale, excess = _exp_parts(x)
+    return scale * (excess + 1)
+
+
+def sigmoid(x: Vector) -> Vector:
+    return 1 / (exp(-x) + 1)
+
+
+def tanh(x: Vector) -> Vector:
+    scale, excess = _exp_parts(abs(x) * -2)
+    less_one = scale.fma(excess, scale - 1)
+    return (less_one / (less_one + 2)).apply("copysign", x)
+
+
+def _erfc(size: Vector) -> Vector:
+    """For `size` >= 0, to 1.5e-7: formula 7.1.26 of Abramowitz and Stegun."""
+    t = 1 / size.fma(0.3275911, 1)
+    series = [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
+    return t * _polynomial(t, series) * exp(-(size * size))
+
+
+def gelu(x: Vector) -> Vector:
+    tail = _erfc(abs(x) * math.sqrt(0.5)) * 0.5
+    return x * tail.where(x < 0, 1 - tail)
+
+
+def hypot(a: Vector, b: Vector) -> Vector:
+    """Scaled by a power of two where the squares would overflow or vanish."""
+    bound = 2.0 ** (60 if a.element == ir.FloatType() else 500)
+    shrink = 2.0 ** (-90 if a.element == ir.FloatType() else -600)
+    size = abs(a) + abs(b)
+    scale = a.like(shrink).where(size > bound, a.like(1 / shrink).where(size < 1 / bound, 1))
+    back = a.like(1 / shrink).where(size > bound, a.like(shrink).where(size < 1 / bound, 1))
+    a, b = a * scale, b * scale
+    return a.fma(a, b * b).apply("sqrt") * back
+
+
+def rescale(total: Vector, sums: Vector, weight: Vector, centre: Vector | None = None) -> Vector:
+    value = (sums * (total / weight)).where(weight.compare("!=", 0), math.nan)
+    return value if centre is None else centre.where(centre.is_nan(), value)
+
+
+FUNCTIONS: dict[str, Callable[..., Vector]] = {
+    "copy": lambda x: x,
+    "constant": lambda _, value: value,
+    "add": lambda a, b: a + b,
+    "sub": lambda a, b: a - b,
+    "mul": lambda a, b: a * b,
+    "fma": Vector.fma,
+    "abs": abs,
+    "hypot": hypot,
+    "clip": lambda x, low, high: x.at_least(low).at_most(high),
+    "above": lambda x, value: x.like(1).where(x > value, 0),
+    "relu": lambda x: x.at_least(0),
+    "relu6": lambda x: x.at_least(0).at_most(6),
+    "leaky_relu": lambda x, slope=0.01: (x * slope).where(x < 0, x),
+    "sigmoid": sigmoid,
+    "tanh": tanh,
+    "silu": lambda x: x * sigmoid(x),
+    "gelu": gelu,
+    "hardswish": lambda x: x * x.fma(1 / 6, 0.5).at_least(0).at_most(1),
+    "known": lambda x: x.unless(x.is_nan(), 0),
+    "known_or": lambda x, other: x.unless(x.is_nan(), other),
+    "validity": lambda x: x.like(0).where(x.is_nan(), 1),
+    "holes_of": lambda x, source: x.unless(source.is_nan(), source),
+    "rescale": rescale,
+    "watch": lambda x: x,
+}
+FINDS_HOLES: dict[str, Callable[..., Vector]] = {
+    "watch": Vector.is_nan,
+    "rescale": lambda total, _, weight, centre=None: weight.compare("!=", total),
+}
+"""The lanes in which these functions meet a hole. The driver is told."""

@@ -1,0 +1,218 @@
+"""Lowering a stage: which leaves run, in which layout, and which rows pass through a ring."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from haloband.planner.graph import Node, Op, ordered
+from haloband.planner.image import Array
+from haloband.planner.ops import Pad, Pointwise, Rescale
+from haloband.planner.ranges import COLUMNS, Span, ceil_to
+from haloband.planner.stages import Stage
+from haloband.workers.cpu.fusion import Group, fuse
+from haloband.workers.cpu.packing import packer
+from haloband.workers.cpu.tasks import AS_IS, COPY, Columns, External, Held, Relayout, Task
+
+EDGE = 16
+"""Columns that need padding are split off at multiples of this, which keeps stores aligned."""
+ON_LOAD = ("known", "validity")
+
+
+class Lowering:
+    """`nodes` is the lowered graph. Its last node writes the stage's result."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        output: Node,
+        inputs: Mapping[Node, Held],
+        result: Held,
+        total: Callable[[Rescale], Array],
+    ) -> None:
+        self._stage, self._total = stage, total
+        self.externals = {
+            node: Node(External(held), (), self._channels(node), node.size, node.dtype)
+            for node, held in inputs.items()
+        }
+        self._lowered = dict(self.externals)
+        self._fetched: dict[tuple[object, ...], Node] = {}
+        self._margins: set[Node] = set()
+        # The layout that each node would have if every input were laid out as its axes say.
+        # Leaves are chosen by it, and not by strides, so that the bits depend on the plan alone.
+        self._nominal = dict.fromkeys(inputs, stage.interleaved)
+        nodes = ordered(output, inputs)
+        groups = fuse(nodes, inputs, lambda op: packer(op).finishes)
+        for node in nodes:
+            if node in groups:
+                self._lowered[node] = self._group(node, groups[node])
+            elif isinstance(node.op, Pad) and node not in inputs:
+                self._nominal[node] = self._nominal[node.inputs[0]]
+        self.nodes = ordered(self._written(output, result))
+
+    def _channels(self, node: Node) -> int:
+        return 1 if self._stage.planewise else node.channels
+
+    def _group(self, root: Node, group: Group) -> Node:
+        formula, constants = group.formula(self._total)
+        operands, base = group.operands(), group.base
+        if base:
+            inherited = self._nominal[base.inputs[0]]
+            interleaved = packer(base.op).interleaved(base, inherited, self._stage)
+        else:
+            interleaved = self._nominal[max(operands, key=lambda node: node.channels)]
+        self._nominal[root] = interleaved
+        interleaved &= self._channels(root) > 1
+        task = Task(interleaved, formula, constants, base.op if base else None)
+        others = tuple(self._fetch(node, interleaved) for node in operands)
+
+        def make(*first: Node) -> Node:
+            return Node(task, first + others, self._channels(root), root.size, root.dtype)
+
+        if not base:
+            return make()
+        source = base.inputs[0]
+        in_place = packer(base.op).reads_in_place(base.op, interleaved)
+        if in_place and isinstance(source.op, Pointwise) and source.op.function in ON_LOAD:
+            task, source = replace(task, on_load=source.op.function), source.inputs[0]
+        if in_place and (parts := self._split(source, base, interleaved)):
+            if len(parts) == 1:
+                return make(*parts.values())
+            return _joined({span: make(node) for span, node in parts.items()})
+        return make(self._fetch(source, interleaved, ring=True))
+
+    def _split(self, source: Node, base: Node, interleaved: bool) -> dict[Span, Node]:
+        """Inputs by output column, if all but the padded columns can be read where they lie."""
+        padding = source.op if isinstance(source.op, Pad) and source not in self.externals else None
+        external = self.externals.get(source.inputs[0] if padding else source)
+        if not external or not isinstance(external.op, External):
+            return {}
+        held, width = external.op.held, base.size[COLUMNS]
+        if not held.dense(external.channels) or (external.channels > 1 and not interleaved):
+            return {}
+        if not padding:
+            return {Span(0, width): external}
+        reach = base.op.reach(COLUMNS, 0)
+        left = ceil_to(max(0, -(-padding.before[COLUMNS] // reach.step)), EDGE)
+        fitting = (padding.before[COLUMNS] + external.size[COLUMNS] - reach.size) // reach.step + 1
+        right = width if fitting >= width else fitting - fitting % EDGE
+        if right - left < 8 * EDGE or (
+            padding.border == "constant" and not _holds(held, padding.value)
+        ):
+            return {}
+        parts = {Span(left, right): external.then(padding, size=source.size)}
+        for span in (Span(0, left), Span(right, width)):
+            if span.size:
+                parts[span] = self._padded(source, interleaved, private=True)
+        return parts
+
+    def _fetch(self, node: Node, interleaved: bool, *, ring: bool = False) -> Node:
+        """`node`, readable in the given layout; with `ring`, also dense and converted."""
+        if node not in self._lowered:
+            op = node.op
+            assert isinstance(op, Pad)
+            key: tuple[object, ...] = (
+                node.inputs[0],
+                op.before,
+                op.after,
+                op.border,
+                op.value,
+                interleaved,
+                ring,
+            )
+            if key not in self._fetched:
+                crops = max(op.before + op.after) <= 0
+                self._fetched[key] = (
+                    self._fetch(node.inputs[0], interleaved, ring=ring).then(op, size=node.size)
+                    if crops
+                    else self._padded(node, interleaved)
+                )
+            return self._fetched[key]
+        lowered = self._lowered[node]
+        if _suits(lowered, interleaved) and not (ring and isinstance(lowered.op, External)):
+            return lowered
+        if (key := (node, interleaved)) not in self._fetched:
+            self._fetched[key] = _copy(lowered, interleaved)
+        return self._fetched[key]
+
+    def _padded(self, node: Node, interleaved: bool, *, private: bool = False) -> Node:
+        """A `Pad` node. Its columns are written into the margins of its input's ring."""
+        op, source = node.op, node.inputs[0]
+        assert isinstance(op, Pad)
+        if op.border == "wrap":
+            return self._wrapped(node, op, interleaved)
+        if private:
+            inner = _copy(self._lowered[source], interleaved)
+        else:
+            inner = self._fetch(source, interleaved, ring=True)
+        has_margins = max(op.before[COLUMNS], op.after[COLUMNS]) > 0
+        if isinstance(inner.op, Pad) or (has_margins and inner in self._margins):
+            inner = _copy(inner, interleaved)
+        if has_margins:
+            self._margins.add(inner)
+        return inner.then(op, size=node.size)
+
+    def _wrapped(self, node: Node, op: Pad, interleaved: bool) -> Node:
+        """The far columns are not in any ring, so each repeat is loaded from the input."""
+        external = self.externals[node.inputs[0]]
+        width, whole = external.size[COLUMNS], Span(0, node.size[COLUMNS])
+        parts = {}
+        for start in range(op.before[COLUMNS] % width - width, whole.stop, width):
+            if (span := Span(start, start + width).overlap(whole)).size:
+                moved = Pad((op.before[0], start), (op.after[0], 0), "wrap")
+                parts[span] = _copy(external.then(moved, size=node.size), interleaved)
+        return _joined(parts)
+
+    def _written(self, output: Node, result: Held) -> Node:
+        """The node that writes the result: the last leaf itself, if it can."""
+        interleaved = self._nominal[output]
+        last = self._fetch(output, interleaved)
+        wanted, dense = result.interleaved(last.channels), result.dense(last.channels)
+        task = last.inputs[0].op if isinstance(last.op, Columns) else last.op
+        if isinstance(task, Task) and _suits(last, wanted):
+            runs = dense if wanted else result.column_pitch == result.dtype.itemsize
+            converts = result.dtype != last.dtype
+            if not task.base or (runs and (packer(task.base).finishes or not converts)):
+                return last
+        return _copy(last, wanted)
+
+
+def root_of(node: Node) -> Node:
+    """The node whose rows a chain of paddings looks at."""
+    while isinstance(node.op, Pad):
+        node = node.inputs[0]
+    return node
+
+
+def is_interleaved(node: Node) -> bool:
+    op: Op = root_of(node).op
+    if isinstance(op, External):
+        return op.held.interleaved(node.channels)
+    if isinstance(op, Task):
+        return op.interleaved
+    return is_interleaved(root_of(node).inputs[0])
+
+
+def _suits(node: Node, interleaved: bool) -> bool:
+    return node.channels == 1 or is_interleaved(node) == interleaved
+
+
+def _copy(node: Node, interleaved: bool) -> Node:
+    if _suits(node, interleaved):
+        return node.then(Task(interleaved and node.channels > 1, COPY))
+    return node.then(Task(interleaved, AS_IS, base=Relayout()))
+
+
+def _joined(parts: dict[Span, Node]) -> Node:
+    first = next(iter(parts.values()))
+    return Node(
+        Columns(tuple(parts)), tuple(parts.values()), first.channels, first.size, first.dtype
+    )
+
+
+def _holds(held: Held, value: float) -> bool:
+    """Whether a padding row in the input's own type can stand for `value`."""
+    with np.errstate(all="ignore"):
+        return (
+            bool(np.array(value).astype(held.dtype) == np.float64(value)) and value != held.marker
+        )

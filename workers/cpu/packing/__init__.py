@@ -1,0 +1,21 @@
+"""The table of operations, each with the packer that chooses its leaf."""
+
+from haloband.planner import ops
+from haloband.planner.graph import Op
+from haloband.workers.cpu.packing.base import Packer
+from haloband.workers.cpu.packing.conv import ConvPacker
+from haloband.workers.cpu.packing.rows import RelayoutPacker, RunningSumPacker
+from haloband.workers.cpu.packing.stencil import StencilPacker
+from haloband.workers.cpu.tasks import Relayout
+
+PACKERS: dict[type, Packer] = {
+    type(None): Packer(),
+    Relayout: RelayoutPacker(),
+    ops.Stencil: StencilPacker(),
+    ops.RunningSum: RunningSumPacker(),
+    ops.Conv: ConvPacker(),
+}
+
+
+def packer(op: Op | None) -> Packer:
+    return PACKERS[type(op)]

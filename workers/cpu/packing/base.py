@@ -1,0 +1,92 @@
+"""What is asked of each operation's packer."""
+
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from haloband.planner.graph import Node, Op
+from haloband.planner.image import Array
+from haloband.planner.stages import Stage
+from haloband.workers.cpu.abi import Along, Variant
+
+T = TypeVar("T")
+
+
+class Request(NamedTuple):
+    """A task that needs a leaf."""
+
+    node: Node
+    interleaved: bool
+    dense: bool
+    """Whether every view is one unbroken run of interleaved samples."""
+    variant: Callable[..., Variant]
+    """Takes a leaf's name, what its lanes run along, and its shape."""
+
+    @property
+    def along_rows(self) -> Along:
+        return "flat" if self.interleaved else "x"
+
+
+class Packed(NamedTuple):
+    """A leaf and what it needs."""
+
+    variant: Variant
+    fields: Mapping[str, int | Array] = {}
+    """Of its call. An array stands for its address."""
+    scratch: int = 0
+    """Bytes, which are the leaf's own for one call."""
+
+
+class Packer:
+    """Chooses an operation's leaf and packs its weights. This one serves a bare formula."""
+
+    finishes = True
+    """Whether the leaf applies a formula and converts what it stores."""
+
+    def interleaved(self, node: Node, inherited: bool, stage: Stage) -> bool:
+        """The layout that the leaf reads and writes, given that of its input."""
+        return inherited
+
+    def reads_in_place(self, op: Any, interleaved: bool) -> bool:
+        """Whether it does better on a stage's input where that lies, than on a ring."""
+        return False
+
+    def pack(self, op: Any, request: Request) -> list[Packed]:
+        """The leaves to call, in order."""
+        along = "channels" if request.interleaved and not request.dense else request.along_rows
+        return [Packed(request.variant("pointwise", along))]
+
+
+def aligned(count: int, dtype: Any = np.uint8) -> Array:
+    """An uninitialised array that starts on a cache line."""
+    size = count * np.dtype(dtype).itemsize
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype)
+
+
+def in_blocks(weights: Array, block: int, dtype: Any) -> Array:
+    """(groups, outputs, ...) as (groups, blocks, ..., block), with zeros filling the last block."""
+    groups, outputs, *rest = weights.shape
+    blocks = -(-outputs // block)
+    filled = np.pad(weights, [(0, 0), (0, blocks * block - outputs), *[(0, 0)] * len(rest)])
+    packed = aligned(filled.size, dtype).reshape(groups, blocks, *rest, block)
+    packed[...] = np.moveaxis(filled.reshape(groups, blocks, block, *rest), 2, -1)
+    return packed
+
+
+_lock = threading.RLock()
+_packed: WeakKeyDictionary[Op, dict[Hashable, Any]] = WeakKeyDictionary()
+
+
+def once(op: Op, key: Hashable, make: Callable[[], T]) -> T:
+    """`make()`, done once for as long as `op` lives."""
+    with _lock:
+        made = _packed.setdefault(op, {})
+        if key not in made:
+            made[key] = make()
+        result: T = made[key]
+        return result
