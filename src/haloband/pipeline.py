@@ -18,7 +18,7 @@ from haloband.planner.planning import make_plan
 from haloband.planner.recipe import make_recipe
 from haloband.planner.steps import StepLike, parse_pipeline, parse_steps
 from haloband.planner.steps.base import Step
-from haloband.workers.cpu.packing.base import aligned
+from haloband.workers.cpu.buffers import aligned
 from haloband.workers.executor import Executor, Ledger
 from haloband.workers.executors import executor_for
 from haloband.workers.formats.arrays import ArrayImage

@@ -47,8 +47,22 @@ SLOT = np.dtype(_integers("address frame_pitch plane_pitch row_pitch"))
 """An array that rows lie in. Slots come last in the arena's header and change with every strip."""
 ARENA_SLOT, ABSOLUTE_SLOT, OUTPUT_SLOT = range(3)
 
-HEADER = np.dtype(_integers("clipped holes plane ready"))
-"""The start of a thread's arena. `ready` is zero until a leaf leaves something in its scratch."""
+HEADER = np.dtype(_integers("clipped unfinished holes plane"))
+"""The start of a thread's arena. `unfinished` counts calls back into Python that failed."""
+
+TILE = np.dtype(
+    [
+        *_integers("rows columns output_rows output_columns pitch down across"),
+        *_integers("transform exact signed"),
+        *((name, np.float64) for name in ("area", "gain", "norm")),
+    ]
+)
+"""A Fourier tile. `pitch` is the bytes between panels, `down` and `across` are tables of passes,
+`transform` and `exact` are functions, and `gain` and `norm` are the kernel's L1 and L2 norms."""
+PASS = np.dtype(_integers("radix span turns"))
+"""Butterflies of `radix` points that are `span` apart; `turns` holds their twiddle factors."""
+RADICES = (2, 3, 4, 6, 8)
+INNERMOST = 8
 
 Along = Literal["x", "flat", "channels"]
 """What a vector's lanes run along. `flat` is a whole row of interleaved pixels."""

@@ -6,12 +6,14 @@ variant, so it cannot be stale. It starts with a hash of its contents, so damage
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import hashlib
 import os
 import shutil
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import llvmlite
@@ -20,6 +22,8 @@ import platformdirs
 
 from haloband.workers.cpu.abi import Variant
 from haloband.workers.cpu.unit import Unit, host_unit
+
+LEAF = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
 _lock = threading.Lock()
 _addresses: dict[Variant, int] = {}
@@ -34,6 +38,12 @@ def leaf_address(variant: Variant) -> int:
             _engine().finalize_object()
             _addresses[variant] = _engine().get_function_address(name)
         return _addresses[variant]
+
+
+@functools.cache
+def leaf_function(variant: Variant) -> Callable[[int, int, int, int], None]:
+    """The variant's code, for Python to call. It runs without the interpreter's lock."""
+    return LEAF(leaf_address(variant))
 
 
 def symbol(variant: Variant, unit: Unit) -> str:

@@ -1,7 +1,5 @@
 """Computing a box of a stage's result from windows of its inputs, on the calling thread."""
 
-import ctypes
-import functools
 import struct
 import threading
 from collections.abc import Hashable, Sequence
@@ -17,17 +15,21 @@ from haloband.planner.ops import Input, Rescale
 from haloband.planner.ranges import ROWS, Span, ceil_to
 from haloband.planner.stages import Stage
 from haloband.workers.cpu import abi
-from haloband.workers.cpu.cache import leaf_address
+from haloband.workers.cpu.buffers import aligned
+from haloband.workers.cpu.cache import leaf_function
+from haloband.workers.cpu.exact import failures
 from haloband.workers.cpu.fusion import ignoring_holes
 from haloband.workers.cpu.linking import Linked
 from haloband.workers.cpu.lowering import Lowering
-from haloband.workers.cpu.packing.base import aligned, once
+from haloband.workers.cpu.packing.base import once
 from haloband.workers.cpu.program import Pieces, Program
 from haloband.workers.cpu.tasks import Held
 
 KEPT_ARENA = 32 << 20
 """A thread keeps an arena of up to this many bytes for its next job."""
 KEPT_PROGRAMS = 256
+DRIVER = abi.Variant("driver")
+_COUNTS = struct.Struct("2q")
 _SLOT = struct.Struct("4q")
 _HEADER = bytes(abi.HEADER.itemsize)
 
@@ -64,12 +66,6 @@ class Arena(threading.local):
 
 
 arena = Arena()
-
-
-@functools.cache
-def _driver() -> "ctypes._CFunctionType":
-    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
-    return signature(leaf_address(abi.Variant("driver")))
 
 
 class Engine:
@@ -112,10 +108,14 @@ class Engine:
             header.append(_SLOT.pack(array.ctypes.data, frame, plane * planewise, row))
         packed = b"".join(header)
         arena.memory[: len(packed)] = packed
-        _driver()(runnable.careful, address, runnable.quick, len(out))
+        leaf_function(DRIVER)(runnable.careful, address, runnable.quick, len(out))
+        clipped: int
+        clipped, unfinished = _COUNTS.unpack_from(arena.memory)
+        if unfinished:
+            raise failures.__dict__.pop("error", KeyboardInterrupt())
         if target is not out and not np.may_share_memory(target, out):
             out.real, out.imag = target[:, 0::2], target[:, 1::2]
-        return int.from_bytes(arena.memory[:8], "little")
+        return clipped
 
     def _build(
         self,

@@ -93,9 +93,10 @@ class Lowering:
         if not padding:
             return {Span(0, width): external}
         reach = base.op.reach(COLUMNS, 0)
-        left = ceil_to(max(0, -(-padding.before[COLUMNS] // reach.step)), EDGE)
+        unit = reach.tile if reach.tile > 1 else EDGE
+        left = ceil_to(max(0, -(-padding.before[COLUMNS] // reach.step)), unit)
         fitting = (padding.before[COLUMNS] + external.size[COLUMNS] - reach.size) // reach.step + 1
-        right = width if fitting >= width else fitting - fitting % EDGE
+        right = width if fitting >= width else fitting - fitting % unit
         if right - left < 8 * EDGE or (
             padding.border == "constant" and not _holds(held, padding.value)
         ):

@@ -13,9 +13,9 @@ from haloband.planner.ranges import COLUMNS, ROWS, Span, Spans, ceil_to, fold
 from haloband.planner.rolling import roll
 from haloband.planner.stages import Stage
 from haloband.workers.cpu import abi
+from haloband.workers.cpu.buffers import aligned
 from haloband.workers.cpu.linking import Link, Linked
 from haloband.workers.cpu.lowering import is_interleaved
-from haloband.workers.cpu.packing.base import aligned
 
 LINE = 64
 

@@ -6,7 +6,6 @@ and only watches for their effects. The driver runs that wherever it can; the bi
 
 from typing import Any
 
-from llvmlite import ir
 from numba.extending import register_jitable
 
 from haloband.workers.cpu import abi
@@ -20,23 +19,14 @@ from haloband.workers.cpu.leaves.emitter import (
     record_at,
     tile,
 )
-from haloband.workers.cpu.leaves.vector import I64, Scalar
 from haloband.workers.cpu.unit import Unit
 
 program_at, entry_at, slot_at = (record_at(kind) for kind in (abi.PROGRAM, abi.ENTRY, abi.SLOT))
 CALL, ENTRY, SLOT, HEADER = (k.itemsize for k in (abi.CALL, abi.ENTRY, abi.SLOT, abi.HEADER))
 
 
-def _invoke(
-    emit: Emitter, function: Scalar, call: Scalar, arena: Scalar, top: Scalar, bottom: Scalar
-) -> None:
-    kind = ir.FunctionType(ir.VoidType(), [I64] * 4).as_pointer()
-    arguments = [argument.value for argument in (call, arena, top, bottom)]
-    emit.builder.call(emit.builder.inttoptr(function.value, kind), arguments)
-
-
 def build(unit: Unit, variant: Variant) -> Leaf:
-    invoke = tile(unit, variant.dtype, _invoke)
+    invoke = tile(unit, variant.dtype, Emitter.invoke)
 
     @register_jitable(inline="always")  # type: ignore[untyped-decorator]
     def fill_tables(program: Any, arena: int, frame: int, plane: int) -> None:

@@ -78,6 +78,24 @@ class Emitter:
         with self.builder.if_then(condition.value, likely):
             yield
 
+    def call(self, body: Callable[..., None], *arguments: Scalar) -> None:
+        """Calls `body(emit, *arguments)`, which is emitted once however often it is called."""
+        module, name = self.builder.module, f"tile_{id(body)}"
+        if name not in module.globals:
+            function = ir.Function(
+                module, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)), name
+            )
+            function.linkage = "internal"
+            emit = Emitter(ir.IRBuilder(function.append_basic_block()), self.unit, self.dtype.str)
+            body(emit, *(Scalar(emit.builder, value) for value in function.args))
+            emit.builder.ret_void()
+        self.builder.call(module.globals[name], [argument.value for argument in arguments])
+
+    def invoke(self, function: Scalar, a: Scalar, b: Scalar, c: Scalar, d: Scalar) -> None:
+        """Calls other machine code that has the signature of a leaf."""
+        pointer = self._pointer(function, ir.FunctionType(ir.VoidType(), [I64] * 4))
+        self.builder.call(pointer, [a.value, b.value, c.value, d.value])
+
     def _pointer(self, address: Scalar, kind: ir.Type) -> ir.Value:
         return self.builder.inttoptr(address.value, kind.as_pointer())
 
@@ -165,26 +183,17 @@ class Record:
         return self.emit.read(self.field(name), fixed=self._fixed)
 
 
-def tile(unit: Unit, dtype: str, body: Callable[..., Scalar | None]) -> Any:
-    """`body(emit, *integers)` as a Numba intrinsic of those integers, which returns one.
-
-    It is emitted once, however often a leaf calls it.
-    """
+def tile(unit: Unit, dtype: str, body: Callable[..., None]) -> Any:
+    """`body(emit, *integers)` as a Numba intrinsic of those integers."""
     count = len(inspect.signature(body).parameters) - 1
-    name = f"tile_{id(body)}"
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        function = builder.module.globals.get(name)
-        if function is None:
-            function = ir.Function(builder.module, ir.FunctionType(I64, [I64] * count), name)
-            function.linkage = "internal"
-            emit = Emitter(ir.IRBuilder(function.append_basic_block()), unit, dtype)
-            result = body(emit, *(Scalar(emit.builder, value) for value in function.args))
-            emit.builder.ret(I64(0) if result is None else result.value)
-        return builder.call(function, cgutils.unpack_tuple(builder, arguments[0], count))
+        values = (Scalar(builder, v) for v in cgutils.unpack_tuple(builder, arguments[0], count))
+        Emitter(builder, unit, dtype).call(body, *values)
+        return context.get_dummy_value()
 
     def declare(_: Any, *arguments: Any) -> Any:
-        return types.int64(types.StarArgUniTuple(types.int64, count)), generate
+        return types.none(types.StarArgUniTuple(types.int64, count)), generate
 
     return intrinsic(declare)
 

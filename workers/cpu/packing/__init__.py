@@ -4,6 +4,7 @@ from haloband.planner import ops
 from haloband.planner.graph import Op
 from haloband.workers.cpu.packing.base import Packer
 from haloband.workers.cpu.packing.conv import ConvPacker
+from haloband.workers.cpu.packing.fourier import FourierPacker
 from haloband.workers.cpu.packing.rows import RelayoutPacker, RunningSumPacker
 from haloband.workers.cpu.packing.stencil import StencilPacker
 from haloband.workers.cpu.tasks import Relayout
@@ -13,6 +14,7 @@ PACKERS: dict[type, Packer] = {
     Relayout: RelayoutPacker(),
     ops.Stencil: StencilPacker(),
     ops.RunningSum: RunningSumPacker(),
+    ops.Fourier: FourierPacker(),
     ops.Conv: ConvPacker(),
 }
 

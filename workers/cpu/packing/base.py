@@ -11,6 +11,7 @@ from haloband.planner.graph import Node, Op
 from haloband.planner.image import Array
 from haloband.planner.stages import Stage
 from haloband.workers.cpu.abi import Along, Variant
+from haloband.workers.cpu.buffers import aligned
 
 T = TypeVar("T")
 
@@ -58,14 +59,6 @@ class Packer:
         """The leaves to call, in order."""
         along = "channels" if request.interleaved and not request.dense else request.along_rows
         return [Packed(request.variant("pointwise", along))]
-
-
-def aligned(count: int, dtype: Any = np.uint8) -> Array:
-    """An uninitialised array that starts on a cache line."""
-    size = count * np.dtype(dtype).itemsize
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype)
 
 
 def in_blocks(weights: Array, block: int, dtype: Any) -> Array:
