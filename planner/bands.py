@@ -26,9 +26,13 @@ class Cores:
     height: int
     count: int
     unit: Fraction = Fraction(1)
+    outside: tuple[int, int] = (0, 0)
+    """Rows above and below a region of `height` rows. The first and last cores own them too."""
 
     def __getitem__(self, band: int) -> Span:
-        return Span(self._edge(band), self._edge(band + 1))
+        above, below = self.outside
+        stop = above + self._edge(band + 1) + below * (band == self.count - 1)
+        return Span(band and above + self._edge(band), stop)
 
     def _edge(self, band: int) -> int:
         units = math.ceil(self.height / self.unit)
@@ -45,7 +49,8 @@ class Cores:
 
         A chunk goes whole to the core that owns its first row, so a core may own none.
         """
-        start, stop = (min(ceil_to(math.ceil(edge * scale), chunk), height) for edge in self[band])
+        edges = self._edge(band), self._edge(band + 1)
+        start, stop = (min(ceil_to(math.ceil(edge * scale), chunk), height) for edge in edges)
         return Span(start, height if band == self.count - 1 else stop)
 
 
@@ -60,6 +65,8 @@ class Strips(Sequence[Strip]):
     width: int
     shape: tuple[int, int, int]
     """Frames, rows and columns of a full strip."""
+    downward: bool = False
+    """Whether strips go down one column block after another, rather than across."""
 
     @cached_property
     def _counts(self) -> tuple[int, int, int]:
@@ -79,6 +86,8 @@ class Strips(Sequence[Strip]):
             return [self[number] for number in chosen]
         rest, column = divmod(chosen, self._counts[2])
         rest, row = divmod(rest, self._counts[1])
+        if self.downward:
+            column, row = divmod(row * self._counts[2] + column, self._counts[1])
         outer, frame = divmod(rest, self._counts[0])
         run = self.batch[-1]
         whole = (Span(outer * run, (outer + 1) * run), self.rows, Span(0, self.width))

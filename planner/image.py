@@ -116,6 +116,10 @@ class Storage:
     """Bytes held for the whole job, such as an image that can only be decoded whole."""
     rate: float = 2e9
     """Bytes of pixels that one core reads or writes in a second."""
+    gathers: bool = False
+    """Whether a window is one more copy, gathered from chunks that are kept for the next strip."""
+    depth: int = 1
+    """Frames that are decoded together."""
 
 
 IN_MEMORY = Storage(copies=0.0, rate=12e9)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from haloband.planner.image import Storage
+from haloband.planner.image import Image, Storage
 from haloband.planner.ranges import COLUMNS, ROWS, ceil_to
 from haloband.planner.recipe import Recipe
 from haloband.planner.stages import Stage
@@ -30,6 +30,14 @@ def box_bytes(storage: Storage, pixel: int, frames: int, rows: int, columns: int
     return int(storage.copies * pixel * frames * area)
 
 
+def window_bytes(source: Storage, image: Image, frames: int, rows: int, columns: int) -> int:
+    """Reading a window: down to the end of a chunk, and across one that is as wide as the image."""
+    height = min(rows + source.chunk[ROWS] - 1, image.height)
+    width = image.width if source.chunk[COLUMNS] >= image.width else columns
+    area = source.copies * height * width + source.gathers * rows * columns
+    return int(area * frames * image.channels * image.dtype.itemsize)
+
+
 def strip_bytes(
     recipe: Recipe,
     stages: Sequence[Stage],
@@ -40,17 +48,13 @@ def strip_bytes(
     """Making one strip of the result, of `shape` frames, rows and columns."""
     frames, rows, columns = shape
     producers = {stage.output: stage for stage in stages}
-    pixel = recipe.source.channels * recipe.source.dtype.itemsize
 
     def making(stage: Stage, rows: int, columns: int) -> int:
         total = leaf_bytes(stage, columns)
         for node in stage.inputs:
             height, width = stage.extent(node, ROWS, rows), stage.extent(node, COLUMNS, columns)
             if node is recipe.input:
-                # A window need not start at a chunk's edge.
-                height = min(height + source.chunk[0] - 1, node.size[ROWS])
-                width = min(width + source.chunk[1] - 1, node.size[COLUMNS])
-                total += box_bytes(source, pixel, frames, height, width)
+                total += window_bytes(source, recipe.source, frames, height, width)
             else:
                 total += frames * height * width * node.channels * node.dtype.itemsize
                 total += making(producers[node], height, width)

@@ -41,6 +41,8 @@ class Phase(NamedTuple):
     """Frames, rows and columns of a full strip."""
     chunk: int
     """Bands part at multiples of this many rows."""
+    downward: bool = False
+    """Whether each strip lies below the last, so that the source's chunks are decoded once."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +96,7 @@ class Plan:
         if (phase, band) not in self._strips:
             width = self.stages[phase.stage].output.size[1]
             shape = (self.recipe.source.batch, self.outputs(phase, band), width, phase.strip)
-            self._strips[phase, band] = Strips(phase.stage, band, *shape)
+            self._strips[phase, band] = Strips(phase.stage, band, *shape, phase.downward)
         return self._strips[phase, band]
 
     def band(self, band: int) -> BandRows:
