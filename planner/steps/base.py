@@ -2,7 +2,7 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import numpy as np
@@ -99,3 +99,8 @@ class Step(BaseModel):
             except ValueError as error:
                 raise RefusedError(f"{name} {file!r} {error}") from None
         return self.model_copy(update=contents) if contents else self
+
+
+def network_channels(steps: Sequence[Step]) -> int | None:
+    """The channels that the first network among `steps` takes, if there is one."""
+    return next((count for step in steps if (count := step.channels())), None)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from haloband.filters import conv2d, convolve, correlate, gaussian_filter, uniform_filter
+    from haloband.jobs import plan, run
     from haloband.pipeline import Pipeline
     from haloband.planner.errors import CancelledError, HalobandError, JobError, RefusedError
     from haloband.planner.plan import Plan
@@ -23,6 +24,8 @@ _HOMES = {
     "convolve": "filters",
     "correlate": "filters",
     "gaussian_filter": "filters",
+    "plan": "jobs",
+    "run": "jobs",
     "uniform_filter": "filters",
 }
 __all__ = [
@@ -37,6 +40,8 @@ __all__ = [
     "convolve",
     "correlate",
     "gaussian_filter",
+    "plan",
+    "run",
     "uniform_filter",
 ]
 

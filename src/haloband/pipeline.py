@@ -17,11 +17,12 @@ from haloband.planner.plan import Plan
 from haloband.planner.planning import make_plan
 from haloband.planner.recipe import make_recipe
 from haloband.planner.steps import StepLike, parse_pipeline, parse_steps
-from haloband.planner.steps.base import Step
+from haloband.planner.steps.base import Step, network_channels
 from haloband.workers.cpu.buffers import aligned
 from haloband.workers.executor import Executor, Ledger
 from haloband.workers.executors import executor_for
 from haloband.workers.formats.arrays import ArrayImage
+from haloband.workers.formats.protocol import Source
 
 T = TypeVar("T")
 Nodata = float | Literal["none"] | None
@@ -97,29 +98,51 @@ class Pipeline:
         precision: str = "float32",
     ) -> Array:
         """Runs the steps on an array, which is never changed."""
-        pixels = np.asarray(array)
+        pixels = array if type(array) is np.ndarray else _as_numpy(array)
         if out is not None and dtype is None:
             dtype = getattr(out, "dtype", None)
         values = (axes, dtype, nodata, cluster, workers, bands, memory, device, precision)
         executor = executor_for(cluster)
-        plan = self._plans.get(
-            (pixels.shape, pixels.dtype, values),
-            lambda: self._plan(
-                pixels, parse_options(dict(zip(_OPTIONS, values, strict=True))), executor
-            ),
-        )
+
+        def options() -> Options:
+            return parse_options(dict(zip(_OPTIONS, values, strict=True)))
+
+        source: Source
+        if pixels is None:
+            source, plan, pixels = self._foreign(array, options(), executor)
+        else:
+            key, held = (pixels.shape, pixels.dtype, values), pixels
+            plan = self._plans.get(key, lambda: self._plan(held, options(), executor))
+            source = ArrayImage(plan.recipe.source, pixels)
         result = plan.recipe.result
         if out is None:
             out = _blank(result)
         else:
             _check_out(out, result, pixels)
-        executor.execute(
-            ArrayImage(plan.recipe.source, pixels), Ledger(plan, ArrayImage(result, out))
-        )
+        executor.execute(source, Ledger(plan, ArrayImage(result, out)))
         return out
 
+    def plan(self, array: ArrayLike, options: Options) -> Plan:
+        """What `haloband.plan` gives for an array."""
+        pixels, executor = _as_numpy(array), executor_for(options.cluster)
+        if pixels is None:
+            return self._foreign(array, options, executor)[1]
+        return self._plan(pixels, options, executor)
+
+    def _foreign(
+        self, array: Any, options: Options, executor: Executor
+    ) -> tuple[Source, Plan, Array]:
+        """A source and a plan for an array that is not NumPy's, and the memory behind it."""
+        from haloband.workers.formats.foreign import array_source, backing
+
+        source = array_source(array, options, network_channels(self.steps), planar=self._planar)
+        recipe = make_recipe(source.image, self.steps, source.dtype_for(options.dtype))
+        workers = options.workers or executor.capacity()
+        plan = make_plan(recipe, options, source.storage, IN_MEMORY, workers)
+        return source, plan, backing(array)
+
     def _plan(self, pixels: Array, options: Options, executor: Executor) -> Plan:
-        channels = next((n for step in self.steps if (n := step.channels())), None)
+        channels = network_channels(self.steps)
         axes = options.axes or infer_axes(pixels.shape, channels, planar=self._planar)
         nodata = None if options.nodata == "none" else options.nodata
         recipe = make_recipe(
@@ -149,6 +172,12 @@ _OPTIONS = (
     "device",
     "precision",
 )
+
+
+def _as_numpy(array: Any) -> Array | None:
+    from haloband.workers.formats.foreign import as_numpy
+
+    return as_numpy(array)
 
 
 def _loaded(steps: Sequence[Step], folder: Path) -> tuple[Step, ...]:

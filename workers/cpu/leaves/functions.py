@@ -84,6 +84,7 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "sub": lambda a, b: a - b,
     "mul": lambda a, b: a * b,
     "fma": Vector.fma,
+    "over": lambda x, weight: (x / weight).where(weight > 0, x * 0),
     "abs": abs,
     "hypot": hypot,
     "clip": lambda x, low, high: x.at_least(low).at_most(high),

@@ -1,0 +1,3 @@
+from haloband.cli import main
+
+main()

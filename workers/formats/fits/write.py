@@ -1,0 +1,76 @@
+"""Writing FITS: one image, in place. Compression comes afterwards, on the whole image."""
+
+from dataclasses import replace
+
+import numpy as np
+from astropy.io import fits
+
+from haloband.planner.image import Array
+from haloband.workers.formats.fits.header import leniently, parse
+from haloband.workers.formats.fits.read import ROLE_CARD, flip_sign, offset_of
+from haloband.workers.formats.places import sync
+from haloband.workers.formats.raw import RawTarget
+from haloband.workers.formats.target import Request
+
+INTEGERS = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("u", "")]
+CODECS = {"none": "", "rice": "RICE_1", "gzip": "GZIP_2"}
+COMPRESSING_COPIES = 5
+
+
+class FitsTarget(RawTarget):
+    block = 2880
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        image = request.image
+        request.require_dtype(["float32", "float64", *INTEGERS, "bool"])
+        self.axes = "".join(name for name in image.axes if name not in "YX") + "YX"
+        dtype = np.dtype(np.uint8) if image.dtype == bool else image.dtype
+        self._shifted = dtype.kind == ("i" if dtype.itemsize == 1 else "u")
+        rice = dtype.kind != "f" and dtype.itemsize < 8
+        order = ["rice" if rice else "gzip"] if request.place.name.lower().endswith(".fz") else []
+        codec, _ = request.codec(dict.fromkeys([*order, *CODECS], range(0)))
+        if codec == "rice" and not rice:
+            raise request.refusal(f"rice would round {dtype} samples; set compression to gzip")
+        self._codec = CODECS[codec]
+        if self._codec:
+            self.storage = replace(self.storage, resident=COMPRESSING_COPIES * image.nbytes)
+        header = fits.Header(
+            {"SIMPLE": True, "BITPIX": dtype.itemsize * (-8 if dtype.kind == "f" else 8)}
+        )
+        header["NAXIS"] = len(self.axes)
+        header.update({f"NAXIS{n}": size for n, size in enumerate(self.shape()[::-1], 1)})
+        zero = -offset_of(dtype) if self._shifted else 0
+        if zero:
+            header.update(BSCALE=1, BZERO=zero)
+        if image.nodata is not None and dtype.kind != "f":
+            header["BLANK"] = int(image.nodata) - zero
+        with leniently():
+            header.extend(
+                parse(request.meaning.header or ""), strip=False, useblanks=False, end=True
+            )
+            header.remove(ROLE_CARD, ignore_missing=True)
+            if len(self.axes) > 2:
+                header[ROLE_CARD] = (self.axes, "Axes, slowest first")
+            self.header = header.tostring().encode("ascii", "replace")
+
+    def encode(self, pixels: Array) -> Array:
+        if self._shifted:
+            pixels = flip_sign(pixels)
+        return pixels.byteswap(inplace=True) if np.little_endian else pixels
+
+    def finish(self) -> None:
+        if not self._codec:
+            return
+        path, packed = self.staging.path(), self.staging.path("packed")
+        with leniently(), fits.open(path, memmap=False, do_not_scale_image_data=True) as hdus:
+            header = hdus[0].header
+            kept = {name: header[name] for name in ("BSCALE", "BZERO", "BLANK") if name in header}
+            # A quantisation level of zero keeps floats exact.
+            hdu = fits.CompImageHDU(
+                hdus[0].data, header, compression_type=self._codec, quantize_level=0
+            )
+            hdu.header.update(kept)
+            fits.HDUList([fits.PrimaryHDU(), hdu]).writeto(packed, output_verify="ignore")
+        sync([packed])
+        packed.replace(path)

@@ -1,0 +1,96 @@
+"""What PNG and JPEG share: one frame, decoded and encoded whole."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import IO, Any, ClassVar
+
+import numpy as np
+from PIL import Image as Pillow
+
+from haloband.planner.image import Array
+from haloband.workers.formats.meaning import Meaning
+from haloband.workers.formats.places import Blob, sync
+from haloband.workers.formats.raw import RawTarget
+from haloband.workers.formats.stored import Stored
+from haloband.workers.formats.target import Request
+
+ORIENTATION = 0x0112
+BEST_RATIO = 8 * 1032
+"""Pixels for each byte of a file: Deflate's limit at one bit a pixel, which JPEG cannot reach."""
+
+
+def open_photo(
+    blob: Blob,
+    photo: Pillow.Image,
+    color: str,
+    channels: int,
+    dtype: np.dtype[Any],
+    decode: Callable[[], Array],
+) -> Stored:
+    """`photo` has read the header, and `decode` gives its pixels."""
+    shape = (photo.height, photo.width, channels)[: 2 + (channels > 1)]
+    if photo.height * photo.width > BEST_RATIO * blob.size:
+        raise ValueError(f"{blob.size} bytes cannot hold its shape of {shape}, so it is corrupt")
+    exif = Pillow.Exif()
+    exif.load(photo.info.get("exif", b""))
+    orientation = exif.get(ORIENTATION, 1)
+    across, down = map(float, photo.info.get("dpi", (0, 0)))
+    meaning = Meaning(
+        dpi=(down, across) if down > 0 and across > 0 else None,
+        color=color,
+        alpha=channels - 1 if color != "cmyk" and channels in (2, 4) else None,
+        profile=photo.info.get("icc_profile"),
+    )
+    return Stored(
+        shape,
+        dtype,
+        lambda index: decode().reshape(shape)[index],
+        shape,
+        "YXC"[: len(shape)],
+        scratch=2 * blob.size,
+        rate=2e8,
+        meaning=meaning,
+        orientation=orientation if orientation in range(1, 9) else 1,
+    )
+
+
+class PhotoTarget(RawTarget):
+    """Strips gather uncompressed, and are encoded when the last has come."""
+
+    largest: ClassVar[int]
+    copies: ClassVar[float]
+    """Peak memory of `save` over the bytes of the image."""
+
+    def __init__(self, request: Request, colors: Collection[tuple[str, int]]) -> None:
+        super().__init__(request)
+        image = request.image
+        if image.frames > 1:
+            raise request.refusal(
+                f"it holds one frame and the result has {image.frames}; write TIFF"
+            )
+        color = request.meaning.color
+        if color in (None, "gray"):
+            color = "gray" if image.channels < 3 else "rgb"
+        if (color, image.channels) not in colors:
+            kinds = ", ".join(f"{count} of {name}" for name, count in colors)
+            raise request.refusal(
+                f"the result has {image.channels} channels and it holds {kinds}; "
+                "pick some with channels, or write TIFF"
+            )
+        if max(image.height, image.width) > self.largest:
+            raise request.refusal(f"it holds up to {self.largest} pixels a side; write TIFF")
+        self.axes = "YXC" if image.channels > 1 else "YX"
+        self.storage = replace(self.storage, resident=math.ceil(self.copies * image.nbytes))
+
+    @abstractmethod
+    def save(self, pixels: Array, file: IO[bytes]) -> None: ...
+
+    def finish(self) -> None:
+        path = self.staging.path()
+        pixels = np.fromfile(path, self.request.image.dtype).reshape(self.shape())
+        with self.staging.path("encoded").open("wb") as file:
+            self.save(pixels, file)
+        sync([self.staging.path("encoded")])
+        self.staging.path("encoded").replace(path)

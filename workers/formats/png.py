@@ -1,0 +1,107 @@
+"""PNG. Pillow reads the header; it would narrow 16-bit colour, so imagecodecs has the pixels."""
+
+import io
+import logging
+import os
+import struct
+import zlib
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import IO, ClassVar
+
+import imagecodecs
+import numpy as np
+from PIL import Image as Pillow
+from PIL import PngImagePlugin
+
+from haloband.planner.image import Array
+from haloband.planner.options import Options
+from haloband.workers.formats.photos import PhotoTarget, open_photo
+from haloband.workers.formats.places import Place
+from haloband.workers.formats.stored import Stored
+from haloband.workers.formats.target import Request
+
+HEADER_END = 33
+"""The signature and the IHDR chunk, whose bit depth and colour type start at `DEPTH`."""
+DEPTH = 24
+CHANNELS = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
+INCH = 0.0254
+
+# libpng remarks on files that it reads well, such as every interlaced one.
+logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
+
+
+def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
+    blob = stack.enter_context(closing(place.open()))
+    photo = PngImagePlugin.PngImageFile(blob.stream)
+    if photo.n_frames > 1:
+        raise ValueError("it is animated: save its frames as a TIFF stack")
+    depth, kind = next(blob.read([(DEPTH, 2)]))
+    blob.stream.seek(-min(blob.size, 1 << 16), os.SEEK_END)
+    if b"IEND" not in blob.stream.read():
+        raise ValueError("it has no end marker, so it is truncated or corrupt")
+    key = photo.info.get("transparency")
+    # The decoder adds alpha for a transparent value. In grey, that value is the file's nodata.
+    keyed = key is not None and kind == 0
+    channels = CHANNELS[kind] + (key is not None and kind in (2, 3))
+    dtype = np.dtype(np.uint16 if depth == 16 else np.uint8)
+
+    def decode() -> Array:
+        pixels: Array = imagecodecs.png_decode(next(blob.read([(0, blob.size)])))
+        return np.ascontiguousarray(pixels[..., 0]) if keyed else pixels
+
+    stored = open_photo(blob, photo, "rgb" if channels > 2 else "gray", channels, dtype, decode)
+    # The decoder also stretches greys of under 8 bits to 255, as Pillow does the key of 1 bit.
+    nodata = key * {2: 85, 4: 17}.get(depth, 1) if keyed and key is not None else None
+    return replace(stored, codec="deflate", nodata=nodata, copies=1 + 2 * keyed)
+
+
+class PngTarget(PhotoTarget):
+    largest: ClassVar[int] = 1_000_000
+    copies: ClassVar[float] = 3.2
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request, [("gray", 1), ("gray", 2), ("rgb", 3), ("rgb", 4)])
+        request.require_dtype(["uint8", "uint16", *["bool"] * (request.image.channels == 1)])
+        codec, level = request.codec({"deflate": range(1, 10), "none": range(0)})
+        self._level = 0 if codec == "none" else level or 2
+
+    def encode(self, pixels: Array) -> Array:
+        """PNG's colours are never premultiplied, and with alpha it has no transparent value."""
+        meaning, nodata = self.request.meaning, self.request.image.nodata
+        if self.request.image.channels not in (2, 4):
+            return pixels
+        colors, alpha = pixels[..., :-1], pixels[..., -1:]
+        if nodata is not None:
+            alpha[(pixels == nodata).all(axis=-1)] = 0
+        if meaning.premultiplied and meaning.alpha is not None:
+            most = np.iinfo(pixels.dtype).max
+            for row, opacity in zip(colors, alpha, strict=True):
+                row[:] = np.minimum(np.rint(row * (most / np.maximum(opacity, 1))), most)
+        return pixels
+
+    def save(self, pixels: Array, file: IO[bytes]) -> None:
+        if pixels.dtype == bool:
+            bits = io.BytesIO()
+            Pillow.fromarray(pixels).save(bits, "png", compress_level=self._level)
+            data = bits.getbuffer()
+        else:
+            data = memoryview(imagecodecs.png_encode(pixels, level=self._level))
+        file.write(data[:HEADER_END])
+        for name, content in self._chunks().items():
+            PngImagePlugin.putchunk(file, name, content)
+        file.write(data[HEADER_END:])
+
+    def _chunks(self) -> dict[bytes, bytes]:
+        image, meaning, chunks = self.request.image, self.request.meaning, {}
+        if meaning.profile:
+            chunks[b"iCCP"] = b"ICC profile\0\0" + zlib.compress(meaning.profile)
+        if meaning.dpi:
+            down, across = (min(round(dpi / INCH), 2**31 - 1) for dpi in meaning.dpi)
+            chunks[b"pHYs"] = struct.pack(">IIB", across, down, 1)
+        if image.nodata is not None and image.channels in (1, 3):
+            chunks[b"tRNS"] = struct.pack(">H", int(image.nodata)) * image.channels
+        return chunks
+
+
+make_target = PngTarget

@@ -1,0 +1,170 @@
+"""Any stored array as a source of boxes."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from haloband.planner.errors import JobError, RefusedError
+from haloband.planner.image import Array, Box, Image, Storage, infer_axes
+from haloband.planner.options import Options
+from haloband.workers.formats import table
+from haloband.workers.formats.carry import WASTE, Carry
+from haloband.workers.formats.faults import explained
+from haloband.workers.formats.meaning import Meaning
+from haloband.workers.formats.places import Place
+from haloband.workers.formats.samples import NAN, interpret
+from haloband.workers.formats.stored import Stored, locate_box, to_box
+
+MAX_EXTENT = 1 << 31
+MAX_SAMPLES = 1 << 44
+
+Opener = Callable[[ExitStack], Stored]
+"""Opens an array whose axes are known, leaving on the stack what must be closed."""
+
+
+@dataclass(frozen=True, eq=False)
+class StoredSource:
+    """Holds nothing open, and can be pickled if `opener` can."""
+
+    opener: Opener
+    subject: str
+    """What messages call it."""
+    image: Image
+    storage: Storage
+    meaning: Meaning
+    own_dtype: np.dtype[Any]
+    """What `dtype="same"` means. Masks are read as floats, but that is not the file's type."""
+    name: str = ""
+    """Which of the file's images this is."""
+    format: str = ""
+
+    def dtype_for(self, option: str | None) -> str | None:
+        """The `dtype` option, as `make_recipe` should take it for this source."""
+        masked = option == "same" and self.own_dtype != self.image.dtype
+        return self.own_dtype.name if masked else option
+
+    def reader(self) -> "StoredReader":
+        return StoredReader(self)
+
+
+class StoredReader:
+    def __init__(self, source: StoredSource) -> None:
+        self._source = source
+        with explained(JobError, "read", source.subject), ExitStack() as stack:
+            self._stored = source.opener(stack)
+            if (self._stored.shape, self._stored.dtype) != (source.image.shape, source.image.dtype):
+                raise ValueError("it has changed since the job was planned")
+            self._stack = stack.pop_all()
+        self.read: Callable[[Box], Array] = self._fetch
+        chunk = source.storage.chunk
+        if chunk[0] > 1 or chunk[1] >= source.image.width:
+            carry = Carry(self._fetch, source.image, chunk)
+            self._stack.callback(carry.clear)
+            self.read = carry.read
+
+    def _fetch(self, box: Box) -> Array:
+        image = self._source.image
+        spans = locate_box(image, box)
+        with explained(JobError, "read", self._source.subject):
+            return to_box(self._stored.read(tuple(spans[name] for name in image.axes)), image.axes)
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def open_source(place: Place, options: Options, channels: int | None) -> StoredSource:
+    """The image that `options` select. `channels` is what the pipeline's network takes, if any."""
+    with explained(RefusedError, "read", place), ExitStack() as stack:
+        name = table.identify(place)
+        stored = open_stored(name, place, options, stack)
+        opener = partial(_open_file, name, place, options, channels)
+        return replace(make_source(stored, options, channels, opener, str(place)), format=name)
+
+
+def open_stored(name: str, place: Place, options: Options, stack: ExitStack) -> Stored:
+    """The image that `options` select in a file of format `name`, as it is stored."""
+    for selector in ("hdu", "series", "level"):
+        if getattr(options, selector) and selector not in table.FORMATS[name].selectors:
+            raise ValueError(f"{selector} does not apply to {name} files: leave it out")
+    stored = table.FORMATS[name].open(place, options, stack)
+    if max(stored.shape, default=0) > MAX_EXTENT or math.prod(stored.shape) > MAX_SAMPLES:
+        raise ValueError(
+            f"it claims shape {stored.shape}, past the limit of {MAX_EXTENT} along an axis "
+            f"and {MAX_SAMPLES} samples in all"
+        )
+    return stored
+
+
+def _open_file(
+    name: str, place: Place, options: Options, channels: int | None, stack: ExitStack
+) -> Stored:
+    return as_read(open_stored(name, place, options, stack), options, channels)
+
+
+def as_read(stored: Stored, options: Options, channels: int | None) -> Stored:
+    """`stored` under the job's axes and nodata, with its samples interpreted."""
+    if options.nodata == "none":
+        stored = replace(stored, nodata=None, mask=None)
+    elif options.nodata is not None:
+        stored = replace(stored, nodata=options.nodata)
+    elif stored.nodata is None and stored.nan_is_missing and stored.dtype.kind in "fc":
+        stored = replace(stored, nodata=NAN)
+    return interpret(_with_axes(stored, options.axes, channels), options.channels)
+
+
+def _with_axes(stored: Stored, given: str | None, channels: int | None) -> Stored:
+    own = stored.axes
+    if given is None:
+        if own and "Z" in own and stored.shape[own.index("Z")] > 1:
+            raise RefusedError(
+                f"the image has a Z axis of {stored.shape[own.index('Z')]} planes and haloband is "
+                f"2-D: set axes to {own!r} to work on each plane alone"
+            )
+        given = own or infer_axes(stored.shape, channels)
+    if stored.palette is not None:
+        given = given.removesuffix("C")
+    Image(stored.shape, given, stored.dtype)
+    meaning = stored.meaning
+    if own and own != given:
+        renamed = dict(zip(own, given, strict=True))
+        scales = {renamed[axis]: scale for axis, scale in meaning.scales.items() if axis in renamed}
+        meaning = replace(meaning, scales=scales)
+        if own.find("C") != given.find("C"):
+            if stored.scaling and len(stored.scaling[0]) > 1:
+                raise ValueError(f"each channel has its own scale: keep C where it is in {own!r}")
+            meaning = replace(meaning, channels=(), color=None, alpha=None, profile=None)
+        if [own.find(name) for name in "YX"] != [given.find(name) for name in "YX"]:
+            meaning = replace(meaning, geo=None, header=None, dpi=None)
+    return replace(stored, axes=given, meaning=meaning)
+
+
+def make_source(
+    stored: Stored, options: Options, channels: int | None, opener: Opener, subject: str
+) -> StoredSource:
+    """A source for `stored`. `opener` must give what `as_read` gives for it."""
+    read = as_read(stored, options, channels)
+    own = stored.dtype if stored.palette is None else stored.palette.dtype
+    return describe(read, opener, subject, read.dtype if stored.scaling else own)
+
+
+def describe(read: Stored, opener: Opener, subject: str, own: np.dtype[Any]) -> StoredSource:
+    assert read.axes
+    image = Image(read.shape, read.axes, read.dtype, read.nodata)
+    sizes = dict(zip(read.axes, map(min, read.chunks, read.shape), strict=True))
+    chunk = (sizes["Y"], sizes["X"])
+    carried = chunk[0] < image.height and (chunk[0] > 1 or chunk[1] >= image.width)
+    long = [n for n, size in zip(read.axes, read.shape, strict=True) if size > 1 and n not in "CYX"]
+    storage = Storage(
+        chunk,
+        copies=read.copies + WASTE * carried,
+        resident=read.scratch,
+        rate=read.rate,
+        gathers=carried,
+        depth=sizes[long[-1]] if long else 1,
+    )
+    return StoredSource(opener, subject, image, storage, read.meaning, own, read.name)

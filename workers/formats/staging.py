@@ -1,0 +1,106 @@
+"""The hidden place where a result is made, and the step that makes it appear."""
+
+import os
+import re
+import secrets
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from haloband.planner.errors import JobError, RefusedError
+from haloband.planner.memory import describe_bytes
+from haloband.workers.formats.places import LocalPlace, Place
+
+ZARR_MARKS = {"zarr.json", ".zarray", ".zgroup"}
+ZARR_FILES = re.compile(r"zarr\.json|\..*|(c\.)?\d+(\.\d+)*")
+SIDECARS = (".aux.xml", ".ovr", ".msk")
+"""GDAL prefers the statistics, overviews and masks in these to a file's own."""
+
+
+@dataclass(frozen=True)
+class Staging:
+    target: Place
+    folder: Place
+    """Holds all that the job writes until it is published."""
+    overwrite: bool
+
+    @classmethod
+    def of(
+        cls, target: Place, *, is_store: bool, overwrite: bool, scratch: str | None
+    ) -> "Staging":
+        """A bucket cannot take parts of a file in any order, so those gather in `scratch`."""
+        name = f".{target.name[:40]}.{secrets.token_hex(6)}.haloband"
+        if is_store or isinstance(target, LocalPlace):
+            return cls(target, target.sibling(name), overwrite)
+        folder = Path(scratch or tempfile.gettempdir()).expanduser().resolve()
+        return cls(target, LocalPlace(folder / name), overwrite)
+
+    @property
+    def result(self) -> Place:
+        return self.folder / "result"
+
+    def path(self, name: str = "result") -> Path:
+        assert isinstance(self.folder, LocalPlace)
+        return self.folder.path / name
+
+    def check(self, size: int) -> None:
+        """Refuses a target that may not be replaced, or cannot take `size` bytes."""
+        self._check_replaceable(RefusedError)
+        if not isinstance(self.folder, LocalPlace):
+            return
+        parent, start = self.folder.path.parent, f"cannot write {str(self.target)!r}"
+        if not parent.is_dir():
+            raise RefusedError(f"{start}: there is no folder {str(parent)!r}; create it first")
+        if not os.access(parent, os.W_OK | os.X_OK):
+            raise RefusedError(f"{start}: its folder is not writable")
+        if size > (free := shutil.disk_usage(parent).free):
+            raise RefusedError(
+                f"{start}: it needs at least {describe_bytes(size)} and the disk has "
+                f"{describe_bytes(free)} free"
+            )
+
+    def _check_replaceable(self, fault: type[Exception]) -> None:
+        target, name = self.target, repr(str(self.target))
+        if not target.exists():
+            return
+        if target.is_folder():
+            files = target.files()
+            if not (ZARR_MARKS & set(files) and all(map(ZARR_FILES.fullmatch, files))):
+                raise fault(f"{name} is a folder that is not just an array store: use another name")
+        elif not target.is_file():
+            raise fault(f"{name} exists and is not a regular file: use another name")
+        if not self.overwrite:
+            raise fault(f"{name} exists: set overwrite to replace it")
+
+    def create(self) -> None:
+        if isinstance(self.folder, LocalPlace):
+            self.folder.path.mkdir(mode=0o777, exist_ok=True)
+
+    def publish(self) -> None:
+        self._check_replaceable(JobError)
+        target, result, replaces = self.target, self.result, self.target.exists()
+        if replaces and isinstance(target, LocalPlace) and target.is_file() == result.is_file():
+            shutil.copymode(target.path, self.path())
+        if not replaces or (target.is_file() and result.is_file()):
+            target.take(result)
+        else:
+            self._swap()
+        if replaces and isinstance(target, LocalPlace):
+            for suffix in SIDECARS:
+                Path(f"{target.path}{suffix}").unlink(missing_ok=True)
+        self.discard()
+
+    def _swap(self) -> None:
+        """No rename replaces a folder. The old one waits where `discard` cannot reach it."""
+        old = self.target.sibling(f"{self.folder.name}.old")
+        old.take(self.target)
+        try:
+            self.target.take(self.result)
+        except BaseException:
+            self.target.take(old)
+            raise
+        old.remove()
+
+    def discard(self) -> None:
+        self.folder.remove()

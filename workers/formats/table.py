@@ -1,0 +1,108 @@
+"""The formats. Each loads when first used."""
+
+import importlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from haloband.planner.errors import RefusedError
+from haloband.planner.options import Options
+from haloband.workers.formats.places import Place, missing_extra
+from haloband.workers.formats.stored import Stored
+from haloband.workers.formats.target import FileTarget, Request
+
+
+@dataclass(frozen=True)
+class Format:
+    module: str
+    """Has `open_image` and `make_target`."""
+    suffixes: tuple[str, ...] = ()
+    signatures: tuple[bytes, ...] = ()
+    selectors: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    """The target's options that it takes, beside `compression`."""
+    extra: str = ""
+    integers_only: bool = False
+
+    def _load(self) -> Any:
+        try:
+            return importlib.import_module(f"haloband.workers.formats.{self.module}")
+        except ModuleNotFoundError:
+            if self.extra:
+                raise missing_extra(self.extra, f"{self.module.upper()} files") from None
+            raise
+
+    @property
+    def open(self) -> Callable[[Place, Options, ExitStack], Stored]:
+        opener: Callable[[Place, Options, ExitStack], Stored] = self._load().open_image
+        return opener
+
+    def target(self, request: Request) -> FileTarget:
+        target: FileTarget = self._load().make_target(request)
+        return target
+
+
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+FITS_STARTS = (b"SIMPLE", b"\x1f\x8b")
+"""Plain, and gzipped."""
+PYRAMIDS = ("series", "level")
+TILED = ("chunks", "pyramid")
+SHARDED = (*TILED, "shards")
+
+FORMATS = {
+    "npy": Format("npy", (".npy",), (b"\x93NUMPY",)),
+    "tiff": Format("tiff", (".tif", ".tiff", ".btf"), TIFF_SIGNATURES, PYRAMIDS, TILED),
+    "cog": Format("tiff", (".cog", ".cog.tif", ".cog.tiff"), options=TILED),
+    "ome-tiff": Format("tiff", (".ome.tif", ".ome.tiff", ".ome.btf"), options=TILED),
+    "imagej": Format("tiff"),
+    "zarr": Format("zarr", (".zarr",), (b"PK\3\4",), PYRAMIDS, SHARDED),
+    "zarr2": Format("zarr", options=TILED),
+    "zarr3": Format("zarr", options=SHARDED),
+    "ome-zarr": Format("zarr", (".ome.zarr",), options=SHARDED),
+    "fits": Format("fits", (".fits", ".fit", ".fts", ".fz"), FITS_STARTS, ("hdu",), extra="fits"),
+    "png": Format("png", (".png",), (b"\x89PNG",), integers_only=True),
+    "jpeg": Format("jpeg", (".jpg", ".jpeg"), (b"\xff\xd8\xff",), integers_only=True),
+}
+ALIASES = {"tif": "tiff", "geotiff": "tiff", "jpg": "jpeg"}
+
+
+def identify(place: Place) -> str:
+    """The format of a source, from its first bytes: names are often wrong, or missing."""
+    if not place.is_file():
+        if place.is_folder():
+            return "zarr"
+        raise ValueError("it is not a regular file" if place.exists() else "there is no such file")
+    blob = place.open()
+    try:
+        start = blob.stream.read(8)
+    finally:
+        blob.close()
+    for name, known in FORMATS.items():
+        if start.startswith(known.signatures):
+            return name
+    readable = ", ".join(name for name, known in FORMATS.items() if known.signatures)
+    raise ValueError(
+        f"it is not an image in a known format ({readable})" if start else "it is empty"
+    )
+
+
+def target_format(place: Place, options: Options) -> str:
+    """The format that `options` name, or else the one whose suffix is the longest match."""
+    name = options.format and ALIASES.get(options.format, options.format)
+    if name is None:
+        suffixes = {suffix: name for name, known in FORMATS.items() for suffix in known.suffixes}
+        matches = [suffix for suffix in suffixes if place.name.lower().endswith(suffix)]
+        if not matches:
+            raise RefusedError(
+                f"cannot tell a format from the name {place.name!r}: "
+                "end it in .tif, .zarr, .npy, .fits, .png or .jpg, or set format"
+            )
+        name = suffixes[max(matches, key=len)]
+    if name not in FORMATS:
+        raise RefusedError(f"unknown format {name!r}: use one of {', '.join(FORMATS)}")
+    for option in SHARDED:
+        if getattr(options, option) and option not in FORMATS[name].options:
+            able = ", ".join(other for other, known in FORMATS.items() if option in known.options)
+            raise RefusedError(f"{option} does not apply to {name}: leave it out, or write {able}")
+    return name

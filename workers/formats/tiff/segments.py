@@ -1,0 +1,119 @@
+"""Reading any part of a run of pages, a tile or strip at a time."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from tifffile import TIFF, TiffFrame, TiffPage
+
+from haloband.planner.image import Array
+from haloband.workers.formats.places import Blob
+from haloband.workers.formats.stored import Index, Stored, shape_of
+
+Page = TiffPage | TiffFrame
+DECODE_RATE = 6e8
+BEST_RATIO = {1: 1, 5: 4096, 8: 1032, 32773: 128, 32946: 1032}
+"""By codec, the most bytes that one stored byte can stand for."""
+
+
+class Segments:
+    """`pages` as one array of `shape`, whose last axes are those of a page."""
+
+    def __init__(
+        self, blob: Blob, pages: Sequence[Page], shape: tuple[int, ...], fill: float | None
+    ) -> None:
+        key = pages[0].keyframe
+        assert key is not None
+        if key.dtype is None:
+            raise ValueError(f"its {key.bitspersample}-bit samples are not supported")
+        if key.compression not in TIFF.DECOMPRESSORS:
+            raise ValueError(f"its compression, {key.compression!r}, is not supported")
+        self._blob, self._pages, self._key, self._fill = blob, pages, key, fill or 0
+        self._shape, self._dtype = shape, key.dtype
+        # A page is (planes, depth, rows, columns, samples).
+        tile = (key.tiledepth, key.tilelength, key.tilewidth)
+        size = tile if key.is_tiled else (1, key.rowsperstrip, key.imagewidth)
+        self._segment = (1, *size, key.shaped[4])
+        self._counts = [-(-a // b) for a, b in zip(key.shaped, self._segment, strict=True)]
+        long = [axis for axis, length in enumerate(shape) if length > 1]
+        inner = [axis for axis, length in enumerate(key.shaped) if length > 1]
+        self._outer = long[: max(0, len(long) - len(inner))]
+        self._inner = dict(zip(inner, long[len(self._outer) :], strict=False))
+        """For each long axis of a page, the axis of the array."""
+        fits = [shape[axis] for axis in self._inner.values()] == [key.shaped[a] for a in inner]
+        if not fits or math.prod(shape[axis] for axis in self._outer) != len(pages):
+            raise ValueError(f"its {len(pages)} pages do not make up its shape of {shape}")
+        self._check()
+        self._decode = key.decode
+
+    def _check(self) -> None:
+        key, count = self._key, math.prod(self._counts)
+        for page in self._pages:
+            if min(len(page.dataoffsets), len(page.databytecounts)) < count:
+                raise ValueError(f"its shape of {key.shape} needs more data than it has")
+            ends = (
+                at + size for at, size in zip(page.dataoffsets, page.databytecounts, strict=False)
+            )
+            self._blob.require(max(ends))
+        held = math.prod(map(min, self._segment, key.shaped)) * key.bitspersample // 8
+        ratio = BEST_RATIO.get(key.compression, 1 << 20)
+        if not key.is_subsampled and 0 < ratio * max(key.databytecounts) < held:
+            raise ValueError(f"its shape of {key.shape} needs more data than it has")
+
+    def stored(self) -> Stored:
+        chunks = [1] * len(self._shape)
+        for inner, axis in self._inner.items():
+            chunks[axis] = self._segment[inner]
+        decoded = math.prod(self._segment) * self._dtype.itemsize
+        packed = max(max(page.databytecounts) for page in self._pages)
+        codec = getattr(self._key.compression, "name", "none").lower()
+        return Stored(
+            self._shape,
+            self._dtype,
+            self.read,
+            tuple(chunks),
+            scratch=2 * decoded + 2 * packed + self._blob.overhead,
+            rate=DECODE_RATE,
+            codec=codec.removeprefix("adobe_"),
+        )
+
+    def read(self, index: Index) -> Array:
+        part = [index[self._inner[a]] if a in self._inner else slice(0, 1) for a in range(5)]
+        sizes = [self._shape[axis] for axis in self._outer]
+        numbers = np.arange(len(self._pages)).reshape(sizes)[tuple(index[a] for a in self._outer)]
+        out = np.empty((numbers.size, *shape_of(tuple(part))), self._dtype)
+        for number, pixels in zip(numbers.ravel().tolist(), out, strict=True):
+            for corner, segment in self._decoded(self._pages[number], part):
+                near = [
+                    slice(max(span.start, at), min(span.stop, at + size))
+                    for span, at, size in zip(part, corner, self._segment, strict=True)
+                ]
+                into = _shifted(near, [span.start for span in part])
+                pixels[into] = self._fill if segment is None else segment[_shifted(near, corner)]
+        return out.reshape(shape_of(index))
+
+    def _decoded(self, page: Page, part: list[slice]) -> Iterator[tuple[Sequence[int], Any]]:
+        """The corner and pixels of each segment that `part` touches; None for a sparse one."""
+        steps = zip(part, self._segment, strict=True)
+        cells = itertools.product(*(range(s.start // n, -(-s.stop // n)) for s, n in steps))
+        offsets, sizes = page.dataoffsets, page.databytecounts
+        present = []
+        for number in np.ravel_multi_index(tuple(zip(*cells, strict=True)), self._counts).tolist():
+            if offsets[number] and sizes[number]:
+                present.append(number)
+            else:
+                yield self._decode(None, number)[1], None
+        present.sort(key=offsets.__getitem__)
+        packed = self._blob.read([(offsets[number], sizes[number]) for number in present])
+        for number, data in zip(present, packed, strict=True):
+            pixels, corner, _ = self._decode(
+                data, number, jpegtables=page.jpegtables, jpegheader=self._key.jpegheader
+            )
+            assert pixels is not None
+            yield corner, pixels[None]
+
+
+def _shifted(spans: Sequence[slice], origin: Sequence[int]) -> Index:
+    return tuple(slice(s.start - at, s.stop - at) for s, at in zip(spans, origin, strict=True))

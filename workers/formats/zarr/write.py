@@ -1,0 +1,152 @@
+"""Writing Zarr. Strips hold whole chunks or shards, so each has one writer."""
+
+import itertools
+import math
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import zarr
+from zarr.codecs import BloscCodec, GzipCodec, ZstdCodec
+
+from haloband.planner.image import Array, Storage
+from haloband.workers.formats.places import LocalPlace, sync
+from haloband.workers.formats.stored import Index, Stored, microscopy_axes
+from haloband.workers.formats.target import FileTarget, Request, Sink
+from haloband.workers.formats.zarr import attributes, ome
+from haloband.workers.formats.zarr.arrays import accelerated, as_stored, quietly
+
+CHUNK = (512, 512)
+LEVELS = {"zstd": range(1, 23), "blosc": range(1, 10), "gzip": range(1, 10), "none": range(0)}
+FASTEST = 1
+WRITE_RATE = 5e8
+
+
+class ZarrSink(Sink):
+    def __init__(self, target: "ZarrTarget") -> None:
+        self._array = accelerated(target.array().with_config({"write_empty_chunks": True}))
+        result = target.staging.result
+        self._folder = result.path / self._array.path if isinstance(result, LocalPlace) else None
+        self._unsynced: list[Path] = []
+
+    def put(self, index: Index, pixels: Array) -> None:
+        array = self._array
+        array[index] = pixels
+        if self._folder:
+            steps = zip(index, array.shards or array.chunks, strict=True)
+            cells = itertools.product(*(range(s.start // n, -(-s.stop // n)) for s, n in steps))
+            self._unsynced += [self._folder / array.metadata.encode_chunk_key(at) for at in cells]
+
+    def sync(self) -> None:
+        files = [self._unsynced.pop() for _ in range(len(self._unsynced))]
+        folders = {parent for file in files for parent in file.parents[: self._array.ndim + 1]}
+        sync([*files, *(f for f in folders if self._folder and f.is_relative_to(self._folder))])
+
+    def close(self) -> None:
+        self._array.store.close()
+
+
+class ZarrTarget(FileTarget):
+    is_store: ClassVar[bool] = True
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        image, meaning, options = request.image, request.meaning, request.options
+        named = {"zarr2": 2, "zarr3": 3}.get(request.format)
+        self._version: Any = named or (3 if options.shards else meaning.zarr_format or 3)
+        required = request.format == "ome-zarr" or options.pyramid
+        required |= request.place.name.lower().endswith(".ome.zarr")
+        names = microscopy_axes(image) if required or meaning.dialect or meaning.scales else {}
+        if required and not names:
+            raise request.refusal("OME-Zarr holds two axes beside C, Y and X; write plain Zarr")
+        self._names = dict(sorted(names.items(), key=lambda item: "TCZYX".index(item[1])))
+        """Each axis's letter in OME-Zarr, in order; none for a plain array."""
+        self.axes = "".join(self._names) or image.axes
+        self.levels = request.levels(wanted=options.pyramid)
+        self._codec, self._level = request.codec(LEVELS)
+        self.compressed = self._codec != "none"
+        rows, columns = map(math.gcd, CHUNK, options.shards or CHUNK)
+        self._chunk = request.chunk((rows, columns))
+        self._shard = None
+        if options.shards:
+            asked = options.chunks or self._chunk
+            lengths = image.height, image.width
+            if any(s % c and s < n for s, c, n in zip(options.shards, asked, lengths, strict=True)):
+                raise request.refusal(f"shards must be multiples of the chunks, {asked}")
+            sizes = zip(options.shards, self._chunk, lengths, strict=True)
+            self._shard = tuple(-(-min(shard, length) // c) * c for shard, c, length in sizes)
+        rows, columns = self._shard or self._chunk
+        unit = math.prod(self._along((rows, columns))) * image.dtype.itemsize
+        busy = 1 if isinstance(request.place, LocalPlace) else zarr.config.get("async.concurrency")
+        self.storage = Storage((rows, columns), resident=3 * unit * busy, rate=WRITE_RATE)
+
+    def _along(self, plane: tuple[int, ...]) -> tuple[int, ...]:
+        """A chunk's size along every axis: one frame, and one channel unless they interleave."""
+        together = self.axes.find("C") > self.axes.index("X")
+        sizes = {"Y": plane[0], "X": plane[1], "C": self.request.image.channels**together}
+        return tuple(sizes.get(name, 1) for name in self.axes)
+
+    def _compressor(self) -> Any:
+        level = self._level or FASTEST
+        if self._codec == "none":
+            return None
+        if self._version == 2:
+            if self._codec == "blosc":
+                return {"id": "blosc", "cname": "zstd", "clevel": level, "shuffle": 1}
+            return {"id": self._codec, "level": level}
+        if self._codec == "blosc":
+            size = self.request.image.dtype.itemsize
+            return BloscCodec(cname="zstd", clevel=level, shuffle="shuffle", typesize=size)
+        return (ZstdCodec if self._codec == "zstd" else GzipCodec)(level=level)
+
+    def begin(self) -> None:
+        image, meaning = self.request.image, self.request.meaning
+        store = self.staging.result.zarr_store(read_only=False)
+        if self._names:
+            described = ome.write(meaning, self.levels, self._names, self._version)
+            zarr.create_group(store, zarr_format=self._version, attributes=described)
+        dimensions = [self._names.get(name, name).lower() for name in self.axes]
+        # GDAL and xarray take the fill value for nodata, so it should be no ordinary sample.
+        fill = (
+            np.nan if image.dtype.kind == "f" else image.nodata if image.dtype.kind != "c" else None
+        )
+        for level in range(len(self.levels)):
+            found = attributes.write_attributes(meaning, image.nodata, first=not level)
+            layout: dict[str, Any] = {"dimension_names": dimensions}
+            if self._version == 2:
+                found["_ARRAY_DIMENSIONS"] = dimensions
+                layout = {"chunk_key_encoding": {"name": "v2", "separator": "/"}}
+            with quietly():
+                zarr.create_array(
+                    store,
+                    name=str(level) if self._names else None,
+                    shape=self.shape(level),
+                    dtype=image.dtype,
+                    chunks=self._along(self._chunk),
+                    shards=self._shard and self._along(self._shard),
+                    compressors=self._compressor(),
+                    fill_value=0 if fill is None and self._version == 3 else fill,
+                    zarr_format=self._version,
+                    attributes=found,
+                    **layout,
+                )
+
+    def array(self) -> "zarr.Array[Any]":
+        store = self.staging.result.zarr_store(read_only=False)
+        path = str(self.level) if self._names else ""
+        return zarr.open_array(store, path=path, mode="r+", zarr_format=self._version)
+
+    def sink(self) -> Sink:
+        return ZarrSink(self)
+
+    def reopen(self, stack: ExitStack) -> Stored:
+        return as_stored(self.array())
+
+    def finish(self) -> None:
+        if isinstance(self.staging.result, LocalPlace):
+            root = self.staging.result.path
+            folders = [root, *(root / str(n) for n in range(len(self.levels)) if self._names)]
+            metadata = (Path(e) for f in folders for e in os.scandir(f) if not e.is_dir())
+            sync([*metadata, *folders])

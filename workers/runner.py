@@ -1,0 +1,210 @@
+"""A job from file to file: `prepare` does all that can refuse it, and `Job.run` the rest."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+
+from haloband.planner.bands import Strip
+from haloband.planner.errors import JobError, RefusedError
+from haloband.planner.memory import describe_bytes
+from haloband.planner.options import Options
+from haloband.planner.plan import Plan
+from haloband.planner.planning import make_plan
+from haloband.planner.recipe import Recipe, make_recipe
+from haloband.planner.steps.base import Step, network_channels
+from haloband.planner.steps.filters import Filter
+from haloband.planner.steps.implied import Crop, Halve, UnderAlpha
+from haloband.workers.cpu.unit import host_unit
+from haloband.workers.executor import Executor, Ledger
+from haloband.workers.executors import executor_for
+from haloband.workers.formats.meaning import Meaning
+from haloband.workers.formats.overviews import level_source
+from haloband.workers.formats.places import Location, Place, locate
+from haloband.workers.formats.source import StoredSource, open_source
+from haloband.workers.formats.table import FORMATS, target_format
+from haloband.workers.formats.target import FileTarget, Request
+from haloband.workers.gauge import Gauge
+from haloband.workers.report import Report
+
+OnStrip = Callable[[Strip, float], None]
+
+
+class Pass(NamedTuple):
+    """One run of the executor. The first makes the result, and each other an overview."""
+
+    source: StoredSource
+    plan: Plan
+    target: FileTarget
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A job that has been accepted. It holds nothing open."""
+
+    passes: tuple[Pass, ...]
+    executor: Executor
+
+    @property
+    def plan(self) -> Plan:
+        """The result's plan, with the memory and time of any overviews counted in."""
+        plans = [each.plan for each in self.passes]
+        peak = max(plan.peak_memory for plan in plans)
+        return replace(plans[0], peak_memory=peak, seconds=sum(plan.seconds for plan in plans))
+
+    def run(self, on_strip: OnStrip | None = None, cancel: threading.Event | None = None) -> Report:
+        """Publishes the whole result, or raises and leaves the target as it was.
+
+        `on_strip` is told of each finished strip, and of the job's progress from 0 to 1.
+        """
+        started = time.perf_counter()
+        source, plan, target = self.passes[0]
+        ledgers = [
+            Ledger(each.plan, each.target, on_strip and self._share(number, on_strip), cancel)
+            for number, each in enumerate(self.passes)
+        ]
+        unit = host_unit().name
+        try:
+            with Gauge() as gauge:
+                for each, ledger in zip(self.passes, ledgers, strict=True):
+                    each.target.prepare()
+                    self.executor.execute(each.source, ledger)
+                ledgers[0].check()
+                target.publish()
+        except BaseException as error:
+            with contextlib.suppress(JobError):
+                target.discard()
+            if isinstance(error, MemoryError):
+                raise JobError(
+                    "the job ran out of memory: set a lower memory or workers"
+                ) from error
+            raise
+        result, on_actors = plan.recipe.result, max(ledger.peak_memory for ledger in ledgers)
+        return Report(
+            shape=result.shape,
+            axes=result.axes,
+            dtype=result.dtype.name,
+            image=source.name,
+            format=target.request.format,
+            seconds=time.perf_counter() - started,
+            bands=plan.bands,
+            workers=plan.workers,
+            halo_bytes=sum(ledger.halo_bytes for ledger in ledgers),
+            halo_bytes_rebuilt=sum(ledger.halo_bytes_rebuilt for ledger in ledgers),
+            peak_memory=on_actors or gauge.rise // plan.workers,
+            rows_resumed=ledgers[0].rows_resumed,
+            retries=sum(ledger.retries for ledger in ledgers),
+            clipped=ledgers[0].clipped,
+            vector_unit=ledgers[0].vector_unit or unit,
+        )
+
+    def _share(self, number: int, on_strip: OnStrip) -> OnStrip:
+        """`on_strip` for one pass, whose progress is a part of the job's."""
+        sizes = [each.plan.recipe.result.nbytes for each in self.passes]
+        before, total = sum(sizes[:number]), sum(sizes)
+        return lambda strip, done: on_strip(strip, (before + done * sizes[number]) / total)
+
+
+def prepare(
+    source: Location,
+    target: Location,
+    steps: Sequence[Step],
+    options: Options,
+    executor: Executor | None = None,
+) -> Job:
+    """Accepts or refuses a job. Reads no pixels and changes nothing."""
+    origin, place = locate(source), locate(target)
+    name = target_format(place, options)
+    opened = open_source(origin, options, network_channels(steps))
+    if place.holds(origin) or origin.holds(place):
+        raise RefusedError("the source and the target lie one inside the other: write elsewhere")
+    recipe, written = _result(opened, steps, options, place, name)
+    written.check()
+    job = _job(opened, recipe, written, options, executor)
+    if not options.cluster and (need := job.plan.peak_memory) > (
+        has := psutil.virtual_memory().total
+    ):
+        raise RefusedError(
+            f"the job needs {describe_bytes(need)} and this machine has {describe_bytes(has)}: "
+            "use a source and a target that are tiled, such as TIFF or Zarr"
+        )
+    return job
+
+
+def plan_job(
+    source: Location,
+    steps: Sequence[Step],
+    options: Options,
+    target: Location | None = None,
+    executor: Executor | None = None,
+) -> Plan:
+    """The plan of a job. With no target or format, the result is taken to be like the source."""
+    opened = open_source(locate(source), options, network_channels(steps))
+    place = locate(target or "result")
+    if target is None and not options.format:
+        tiled = options.pyramid or options.chunks or options.compression
+        alike = opened.format == "zarr" or (opened.format == "npy" and not tiled)
+        name = "zarr" if options.shards else opened.format if alike else "tiff"
+        options = options.model_copy(update={"format": name})
+    recipe, written = _result(opened, steps, options, place, target_format(place, options))
+    return _job(opened, recipe, written, options, executor).plan
+
+
+def recipe_for(source: StoredSource, steps: Sequence[Step], options: Options) -> Recipe:
+    """`steps` on `source`, with regard for its alpha and its own type, and for a region."""
+    image = source.image
+    steps = [_under_alpha(s, source.meaning, source) if isinstance(s, Filter) else s for s in steps]
+    if options.region:
+        steps.append(Crop(region=options.region, size=(image.height, image.width)))
+    return make_recipe(image, steps, source.dtype_for(options.dtype))
+
+
+def _under_alpha(step: Step, meaning: Meaning, source: StoredSource) -> Step:
+    if meaning.alpha is None or meaning.premultiplied:
+        return step
+    opaque = np.iinfo(source.own_dtype).max if source.own_dtype.kind in "iu" else 1
+    return UnderAlpha(op=step.op, step=step, alpha=meaning.alpha, opaque=opaque)
+
+
+def _result(
+    source: StoredSource, steps: Sequence[Step], options: Options, place: Place, name: str
+) -> tuple[Recipe, FileTarget]:
+    recipe = recipe_for(source, steps, options)
+    if FORMATS[name].integers_only and options.dtype is None and not recipe.labels:
+        if not recipe.keeps_range or source.own_dtype.kind not in "bu":
+            raise RefusedError(
+                f"{name.upper()} holds only unsigned integers, which this result may not fit: "
+                "bring it into range with scale and set dtype, or write TIFF"
+            )
+        recipe = recipe_for(source, steps, options.model_copy(update={"dtype": "same"}))
+    request = Request(place, name, recipe.result, source.meaning.after(recipe), options)
+    return recipe, FORMATS[name].target(request)
+
+
+def _job(
+    source: StoredSource,
+    recipe: Recipe,
+    target: FileTarget,
+    options: Options,
+    executor: Executor | None,
+) -> Job:
+    executor = executor or executor_for(options.cluster)
+    workers = options.workers or executor.capacity()
+    passes = [
+        Pass(source, make_plan(recipe, options, source.storage, target.storage, workers), target)
+    ]
+    options = options.model_copy(update={"bands": None, "region": None})
+    for level in range(1, len(target.levels)):
+        above = level_source(target.at(level - 1))
+        step: Step = Halve(labels=recipe.labels or above.image.dtype == bool)
+        halved = make_recipe(
+            above.image, [_under_alpha(step, target.request.meaning, above)], "same"
+        )
+        plan = make_plan(halved, options, above.storage, target.storage, workers)
+        passes.append(Pass(above, plan, target.at(level)))
+    return Job(tuple(passes), executor)
