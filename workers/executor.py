@@ -31,6 +31,10 @@ class Ledger:
     on_strip: Callable[[Strip, float], None] | None = None
     """Told of each finished strip, and of the job's progress from 0 to 1."""
     cancel: threading.Event | None = None
+    grows: bool = False
+    """Whether workers beyond the plan's may join, as a cluster grows."""
+    workers: int = 0
+    """The most actors that ran at once."""
     clipped: int = 0
     halo_bytes: int = 0
     halo_bytes_rebuilt: int = 0

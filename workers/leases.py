@@ -1,30 +1,56 @@
 """Who runs which strip. Ownership is a lease, which moves to whichever worker is idle."""
 
-from collections import deque
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Generic, TypeVar
 
 from haloband.planner.bands import Strip
 from haloband.planner.plan import Phase, Plan
 
+T = TypeVar("T")
 
-class Leases:
-    """The strips of one phase that nobody has started. Callers take turns."""
+
+def owner(band: int, bands: int, workers: int) -> int:
+    """Each worker owns a run of neighbouring bands."""
+    return band * workers // bands
+
+
+class Shares(Generic[T]):
+    """Work that nobody has started, dealt out in runs. Callers take turns."""
+
+    def __init__(self, runs: Sequence[Sequence[T]], workers: int) -> None:
+        self._runs = runs
+        self._starts = starts = [0, *accumulate(map(len, runs))]
+        self.left = starts[-1]
+        # A worker's first run is the first whose `owner` is that worker or a later one.
+        edges = [starts[-(-worker * len(runs) // workers)] for worker in range(workers + 1)]
+        self._shares = dict(enumerate(map(range, edges, edges[1:])))
+
+    def owned(self, worker: int) -> int:
+        """How many items the worker can take before it must take another's."""
+        return len(self._shares.get(worker, ()))
+
+    def take(self, worker: int) -> T | None:
+        """The worker's next item. One with none takes over the far half of the largest share.
+
+        Workers therefore always move down the image, which is how files read best.
+        """
+        if not self.left:
+            return None
+        share = self._shares.get(worker)
+        if not share:
+            richest = max(self._shares, key=self.owned)
+            whole = self._shares[richest]
+            self._shares[richest], share = whole[: len(whole) // 2], whole[len(whole) // 2 :]
+        self._shares[worker] = share[1:]
+        self.left -= 1
+        run = bisect_right(self._starts, share[0]) - 1
+        return self._runs[run][share[0] - self._starts[run]]
+
+
+class Leases(Shares[Strip]):
+    """The strips of one phase."""
 
     def __init__(self, plan: Plan, phase: Phase) -> None:
-        self._strips = [plan.strips(phase, band) for band in range(plan.bands)]
-        self._left = [range(len(strips)) for strips in self._strips]
-        # Each worker owns a run of neighbouring bands.
-        self._owned: list[deque[int]] = [deque() for _ in range(plan.workers)]
-        for band in range(plan.bands):
-            self._owned[band * plan.workers // plan.bands].append(band)
-
-    def take(self, worker: int) -> Strip | None:
-        """The worker's next strip or, once it has none, the last of whoever has most left."""
-        owned = self._owned[worker]
-        while owned and not self._left[owned[0]]:
-            owned.popleft()
-        band = owned[0] if owned else max(range(len(self._left)), key=lambda b: len(self._left[b]))
-        left = self._left[band]
-        if not left:
-            return None
-        index, self._left[band] = (left[0], left[1:]) if owned else (left[-1], left[:-1])
-        return self._strips[band][index]
+        super().__init__([plan.strips(phase, band) for band in range(plan.bands)], plan.workers)

@@ -72,6 +72,7 @@ class Job:
         try:
             with Gauge() as gauge:
                 for each, ledger in zip(self.passes, ledgers, strict=True):
+                    ledger.grows = not target.request.options.workers
                     each.target.prepare()
                     self.executor.execute(each.source, ledger)
                 ledgers[0].check()
@@ -93,7 +94,7 @@ class Job:
             format=target.request.format,
             seconds=time.perf_counter() - started,
             bands=plan.bands,
-            workers=plan.workers,
+            workers=ledgers[0].workers or plan.workers,
             halo_bytes=sum(ledger.halo_bytes for ledger in ledgers),
             halo_bytes_rebuilt=sum(ledger.halo_bytes_rebuilt for ledger in ledgers),
             peak_memory=on_actors or gauge.rise // plan.workers,

@@ -1,0 +1,1 @@
+"""Running jobs on Ray. Only `executor` and `session` may be imported before Ray is started."""

@@ -1,0 +1,152 @@
+"""The Ray actor: one computing thread, which the jobs that are open on it take in turns."""
+
+import os
+import pickle
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
+from typing import Any
+
+import ray
+
+from haloband.planner.errors import HalobandError
+from haloband.planner.image import Box
+from haloband.workers.cluster.parcels import Parcel, pack
+from haloband.workers.cluster.work import Hello, Outcome, as_job_error
+from haloband.workers.cpu.engine import arena
+from haloband.workers.cpu.unit import host_unit
+from haloband.workers.gauge import Gauge
+
+GROUPS = {"halos": 2, "pulse": 1}
+"""Threads apart from those of leases, so that a busy actor still answers."""
+CONCURRENCY = 32
+
+
+class Job:
+    def __init__(self) -> None:
+        self.desk: Any = None
+        self.edition = -1
+        """Of the last briefing."""
+        self.closing = False
+        self.turn = threading.Lock()
+        """Held by the lease that is being computed."""
+        self.changed = threading.Condition()
+        self.users = 0
+        self.gauge = Gauge()
+        self.stack = ExitStack()
+        self.since: dict[int, float] = {}
+        """When each thread began the step that it is in."""
+
+    def run(self, items: list[Any], computer: ThreadPoolExecutor) -> Outcome:
+        """One lease. While it is synced, the next is already being computed."""
+        results: list[Any] = []
+        seconds, failure = 0.0, None
+        try:
+            started = self.desk.start(items[0])
+            with self.turn:
+                began = time.monotonic()
+                for index in range(1, len(items) + 1):
+                    if self.closing:
+                        break
+                    following = self.desk.start(items[index]) if index < len(items) else None
+                    results.append(computer.submit(self.timed, self.desk.finish, started).result())
+                    started, seconds = following, time.monotonic() - began
+        except Exception as error:
+            failure = as_job_error(error)
+        try:
+            self.timed(self.desk.sync)
+        except Exception as error:
+            return Outcome([], 0.0, as_job_error(error))
+        return Outcome(results, seconds, failure)
+
+    def timed(self, step: Any, *arguments: Any) -> Any:
+        self.since[threading.get_ident()] = time.monotonic()
+        try:
+            return step(*arguments)
+        finally:
+            del self.since[threading.get_ident()]
+
+
+_ENDED = Job()
+_ENDED.closing = True
+
+
+class Worker:
+    """Calls arrive in any order and on several threads."""
+
+    def __init__(self) -> None:
+        self._jobs: dict[str, Job] = {}
+        self._computer = ThreadPoolExecutor(1, "haloband")
+
+    def hello(self) -> Hello:
+        node = ray.get_runtime_context().get_node_id()
+        return Hello(node, socket.gethostname(), os.getpid(), version("haloband"), host_unit().name)
+
+    def open(self, name: str, work: bytes) -> HalobandError | None:
+        job = self._jobs[name] = Job()
+        try:
+            job.stack.enter_context(job.gauge)
+            job.desk = job.timed(lambda: pickle.loads(work).open(name))
+            job.stack.callback(job.desk.close)
+        except Exception as error:
+            job.stack.close()
+            del self._jobs[name]
+            return as_job_error(error)
+        return None
+
+    def run(self, name: str, items: list[Any], edition: int, news: bytes | None) -> Outcome:
+        with self._using(name) as job:
+            if job is None:
+                return Outcome([], 0.0, None)
+            with job.changed:
+                if news is not None and edition > job.edition:
+                    job.desk.brief(pickle.loads(news))
+                    job.edition = edition
+            return job.run(items, self._computer)
+
+    @ray.method(concurrency_group="halos")
+    def rows(self, name: str, stage: int, box: Box, parts: int) -> Parcel:
+        """Pixels for a neighbour. Any error here makes the neighbour rebuild them."""
+        with self._using(name) as job:
+            if job is None:
+                raise LookupError("the job has ended")
+            return pack(job.desk.rows(stage, box), parts)
+
+    @ray.method(concurrency_group="pulse")
+    def pulse(self, name: str) -> float:
+        """Seconds that the job's oldest unfinished step has taken so far."""
+        now, job = time.monotonic(), self._jobs.get(name)
+        return now - min(job.since.copy().values(), default=now) if job else 0.0
+
+    def close(self, name: str) -> HalobandError | int:
+        """Once nothing of the job is running, returns the most memory that it took."""
+        job = self._jobs[name]
+        with job.changed:
+            job.closing = True
+            job.changed.wait_for(lambda: not job.users)
+        try:
+            job.timed(job.stack.close)
+        except Exception as error:
+            return as_job_error(error)
+        finally:
+            del self._jobs[name]
+            self._computer.submit(lambda: arena.trim())
+        return job.gauge.rise
+
+    @contextmanager
+    def _using(self, name: str) -> Iterator[Job | None]:
+        """Holds the job open. A call may arrive after the one that closed it."""
+        job = self._jobs.get(name) or _ENDED
+        with job.changed:
+            ended = job.closing
+            job.users += 1
+        try:
+            yield None if ended else job
+        finally:
+            with job.changed:
+                job.users -= 1
+                job.changed.notify_all()

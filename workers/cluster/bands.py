@@ -1,0 +1,120 @@
+"""Bands on actors: the actor's side of a job, and the driver's."""
+
+import functools
+import pickle
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from haloband.planner.bands import Strip
+from haloband.planner.image import Array, Box
+from haloband.planner.plan import Plan
+from haloband.workers.band import Band, Pending
+from haloband.workers.cluster import deadlines
+from haloband.workers.cluster.arrays import ReturnedArray, StoredArray
+from haloband.workers.cluster.crew import Crew, Member
+from haloband.workers.cluster.dealer import Dealer
+from haloband.workers.cluster.halos import ActorNeighbours, Directory, Holding
+from haloband.workers.cluster.pool import Pool
+from haloband.workers.executor import Done, Ledger
+from haloband.workers.formats.arrays import ArrayImage
+from haloband.workers.formats.protocol import Source
+from haloband.workers.leases import Leases
+
+_plan = functools.lru_cache(2)(pickle.loads)
+"""A plan that comes again keeps its programs and packed weights."""
+
+
+@dataclass(frozen=True)
+class BandWork:
+    plan: bytes
+    source: Any
+    target: Any
+    silence: float
+
+    def open(self, job: str) -> "BandDesk":
+        return BandDesk(job, self)
+
+
+class BandDesk:
+    def __init__(self, job: str, work: BandWork) -> None:
+        plan: Plan = _plan(work.plan)
+        with ExitStack() as stack:
+            reader = stack.enter_context(closing(work.source.reader()))
+            self._writer = stack.enter_context(closing(work.target.writer()))
+            self._neighbours = ActorNeighbours(job, plan, work.silence, self.rows)
+            self._band = Band(plan, reader, self._writer, self._neighbours)
+            self._stack = stack.pop_all()
+
+    def brief(self, news: Directory) -> None:
+        self._neighbours.directory = news
+
+    def start(self, item: Strip) -> Pending:
+        return self._band.start(item)
+
+    def finish(self, started: Pending) -> Done:
+        return self._band.finish(started)
+
+    def rows(self, stage: int, box: Box) -> Array:
+        return self._band.rows(stage, box)
+
+    def sync(self) -> None:
+        self._writer.sync()
+
+    def close(self) -> None:
+        self._stack.close()
+        # The band and its neighbours refer to each other, and hold the job's memory.
+        del self._band, self._neighbours
+
+
+class BandDealer(Dealer[Strip]):
+    def __init__(self, crew: Crew, ledger: Ledger) -> None:
+        super().__init__(crew, ledger.check, grows=ledger.grows)
+        self._ledger = ledger
+        self._holdings: dict[int, Holding] = {}
+        self._finished: list[tuple[Box, str]] = []
+        if isinstance(ledger.target, ArrayImage):
+            # A lease's pixels wait in the actor's memory until it ends.
+            self.longest = 1
+
+    def run(self) -> None:
+        plan = self._ledger.plan
+        for phase in plan.phases:
+            leases = Leases(plan, phase)
+            self.crew.usual = plan.seconds * plan.workers / max(leases.left, 1)
+            self.deal(leases)
+            if self._finished:
+                boxes, holders = zip(*self._finished, strict=True)
+                self._holdings[phase.stage] = Holding(np.array(boxes), holders)
+                self._finished = []
+
+    def news(self) -> Directory:
+        seats = {m.seat: m.actor.name for m in self.crew.members if m.seat is not None}
+        return Directory(seats, self._holdings, frozenset(seats.values()))
+
+    def accept(self, member: Member, result: Done) -> None:
+        ledger, (stage, _, box) = self._ledger, result.strip
+        if stage != ledger.plan.phases[-1].stage:
+            self._finished.append((box, member.actor.name))
+        elif isinstance(ledger.target, ArrayImage):
+            ledger.target.buffer(box)[...] = result.receipt
+        ledger.accept(result)
+
+
+def run_bands(pool: Pool, source: Source, ledger: Ledger) -> None:
+    plan, target = ledger.plan, ledger.target
+    work = BandWork(
+        pickle.dumps(plan),
+        StoredArray.of(source) if isinstance(source, ArrayImage) else source,
+        ReturnedArray(target.image) if isinstance(target, ArrayImage) else target,
+        deadlines.silence(),
+    )
+    crew = Crew(pool, work, plan.workers, ledger.vector_unit)
+    with crew.working():
+        dealer = BandDealer(crew, ledger)
+        dealer.run()
+    ledger.retries += dealer.retries
+    ledger.vector_unit, ledger.workers = crew.vector_unit, crew.largest
+    ledger.peak_memory = crew.peak_memory
