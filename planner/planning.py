@@ -64,7 +64,7 @@ def make_plan(
     shapes = list(_shapes(last, largest, target, narrow, source.depth))
     # Chunks at the sides of a strip are decoded again for the strip beside it.
     tiled = source.chunk[ROWS] > 1 and source.chunk[COLUMNS] < image.width
-    shape = _fit(shapes, need, options.memory, last, source.depth, 8 * source.chunk[1] * tiled)
+    shape = _fit(shapes, need, options.memory, last, source.depth, 16 * source.chunk[1] * tiled)
 
     strips = math.ceil(image.frames / shape[0]) * math.ceil(width / shape[2])
     strips *= max(cores.count, math.ceil(height / shape[1]))
