@@ -52,22 +52,24 @@ def open_raw(blob: Blob, start: int, shape: tuple[int, ...], dtype: np.dtype[Any
     return Stored(shape, dtype, read, chunks, scratch=blob.overhead, rate=4e9)
 
 
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+    view = memoryview(data)
+    while view:
+        count = os.pwrite(descriptor, view, offset)
+        view, offset = view[count:], offset + count
+
+
+def start_flush(descriptor: int, offset: int, size: int) -> None:
+    """Has the disk work on these bytes while the next strip is computed."""
+    if size and hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+
+
 class OpenFile(Sink):
     """A staged file that several threads and processes write to."""
 
     def __init__(self, path: Path) -> None:
         self.descriptor = os.open(path, os.O_RDWR)
-
-    def write(self, data: bytes | memoryview, offset: int) -> None:
-        view = memoryview(data)
-        while view:
-            count = os.pwrite(self.descriptor, view, offset)
-            view, offset = view[count:], offset + count
-
-    def start_flush(self, start: int, stop: int) -> None:
-        """Has the disk work on these bytes while the next strip is computed."""
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self.descriptor, start, stop - start, os.POSIX_FADV_DONTNEED)
 
     def sync(self) -> None:
         os.fsync(self.descriptor)
@@ -88,9 +90,9 @@ class RawSink(OpenFile):
         offsets = runs(self._shape, pixels.itemsize, self._start, index)
         data, size = as_bytes(pixels), pixels.nbytes // len(offsets)
         for number, offset in enumerate(offsets):
-            self.write(data[number * size : (number + 1) * size], offset)
+            write_at(self.descriptor, data[number * size : (number + 1) * size], offset)
             if size >= 1 << 20:
-                self.start_flush(offset, offset + size)
+                start_flush(self.descriptor, offset, size)
 
 
 class RawTarget(FileTarget):

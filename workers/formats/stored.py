@@ -1,13 +1,15 @@
 """What a format's reader gives: an array as the file holds it, and how to interpret it."""
 
+import itertools
 import string
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from haloband.planner.image import Array, Box, Image
+from haloband.planner.ranges import Span
 from haloband.workers.formats.meaning import Meaning
 
 Index = tuple[slice, ...]
@@ -118,6 +120,20 @@ def from_box(pixels: Array, axes: str, spans: Mapping[str, slice]) -> Array:
 
 def shape_of(index: Index) -> tuple[int, ...]:
     return tuple(span.stop - span.start for span in index)
+
+
+def cells(index: Index, chunks: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Index, Index]]:
+    """Each chunk that `index` touches: its number by axis, and their overlap within each."""
+    axes = []
+    for span, size in zip(index, chunks, strict=True):
+        found = []
+        for number in range(span.start // size, -(-span.stop // size)):
+            overlap = Span(span.start, span.stop).overlap(Span(number * size, (number + 1) * size))
+            found.append((number, overlap.slice(number * size), overlap.slice(span.start)))
+        axes.append(found)
+    for along in itertools.product(*axes):
+        numbers, inside, part = zip(*along, strict=True)
+        yield numbers, inside, part
 
 
 def swap(values: tuple[Any, ...], axis: int, value: Any) -> tuple[Any, ...]:

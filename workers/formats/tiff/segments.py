@@ -1,6 +1,5 @@
 """Reading any part of a run of pages, a tile or strip at a time."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from tifffile import TIFF, TiffFrame, TiffPage
 
 from haloband.planner.image import Array
 from haloband.workers.formats.places import Blob
-from haloband.workers.formats.stored import Index, Stored, shape_of
+from haloband.workers.formats.stored import Index, Stored, cells, shape_of
 
 Page = TiffPage | TiffFrame
 DECODE_RATE = 6e8
@@ -84,36 +83,22 @@ class Segments:
         sizes = [self._shape[axis] for axis in self._outer]
         numbers = np.arange(len(self._pages)).reshape(sizes)[tuple(index[a] for a in self._outer)]
         out = np.empty((numbers.size, *shape_of(tuple(part))), self._dtype)
+        touched = list(cells(tuple(part), self._segment))
+        corners = tuple(np.transpose([cell for cell, _, _ in touched]))
+        places = np.ravel_multi_index(corners, self._counts).tolist()
+        overlaps = dict(zip(places, touched, strict=True))
         for number, pixels in zip(numbers.ravel().tolist(), out, strict=True):
-            for corner, segment in self._decoded(self._pages[number], part):
-                near = [
-                    slice(max(span.start, at), min(span.stop, at + size))
-                    for span, at, size in zip(part, corner, self._segment, strict=True)
-                ]
-                into = _shifted(near, [span.start for span in part])
-                pixels[into] = self._fill if segment is None else segment[_shifted(near, corner)]
+            for place, segment in self._decoded(self._pages[number], places):
+                _, inside, into = overlaps[place]
+                pixels[into] = self._fill if segment is None else segment[None][inside]
         return out.reshape(shape_of(index))
 
-    def _decoded(self, page: Page, part: list[slice]) -> Iterator[tuple[Sequence[int], Any]]:
-        """The corner and pixels of each segment that `part` touches; None for a sparse one."""
-        steps = zip(part, self._segment, strict=True)
-        cells = itertools.product(*(range(s.start // n, -(-s.stop // n)) for s, n in steps))
+    def _decoded(self, page: Page, places: list[int]) -> Iterator[tuple[int, Array | None]]:
+        """The pixels of these segments, in the file's order; None for a sparse one."""
         offsets, sizes = page.dataoffsets, page.databytecounts
-        present = []
-        for number in np.ravel_multi_index(tuple(zip(*cells, strict=True)), self._counts).tolist():
-            if offsets[number] and sizes[number]:
-                present.append(number)
-            else:
-                yield self._decode(None, number)[1], None
-        present.sort(key=offsets.__getitem__)
-        packed = self._blob.read([(offsets[number], sizes[number]) for number in present])
-        for number, data in zip(present, packed, strict=True):
-            pixels, corner, _ = self._decode(
-                data, number, jpegtables=page.jpegtables, jpegheader=self._key.jpegheader
-            )
-            assert pixels is not None
-            yield corner, pixels[None]
-
-
-def _shifted(spans: Sequence[slice], origin: Sequence[int]) -> Index:
-    return tuple(slice(s.start - at, s.stop - at) for s, at in zip(spans, origin, strict=True))
+        yield from ((place, None) for place in places if not (offsets[place] and sizes[place]))
+        present = sorted((p for p in places if offsets[p] and sizes[p]), key=offsets.__getitem__)
+        packed = self._blob.read([(offsets[place], sizes[place]) for place in present])
+        tables: dict[str, Any] = {"jpegtables": page.jpegtables, "jpegheader": self._key.jpegheader}
+        for place, data in zip(present, packed, strict=True):
+            yield place, self._decode(data, place, **tables)[0]

@@ -14,7 +14,7 @@ from tifffile import COMPRESSION, TIFF, TiffFile
 
 from haloband.planner.image import Array, Box, Storage
 from haloband.workers.formats.places import LocalBlob, sync
-from haloband.workers.formats.raw import OpenFile, as_bytes
+from haloband.workers.formats.raw import OpenFile, as_bytes, start_flush, write_at
 from haloband.workers.formats.stored import Index, Stored, locate_box
 from haloband.workers.formats.target import FileTarget, Request, Sink
 from haloband.workers.formats.tiff.layout import Layout, choose_layout
@@ -79,11 +79,10 @@ class TiffSink(OpenFile):
             fcntl.lockf(self.descriptor, fcntl.LOCK_EX)
             try:
                 start = os.fstat(self.descriptor).st_size
-                self.write(data, start)
+                write_at(self.descriptor, data, start)
             finally:
                 fcntl.lockf(self.descriptor, fcntl.LOCK_UN)
-        if data:
-            self.start_flush(start, start + len(data))
+        start_flush(self.descriptor, start, len(data))
         return list(zip(itertools.accumulate(sizes, initial=start), sizes, strict=False))
 
     def close(self) -> None:

@@ -1,19 +1,26 @@
-"""Opening one Zarr array, with the zarrs codecs wherever they can serve."""
+"""Reading and writing parts of one Zarr array.
+
+zarr hands every call to its own event loop and pool. For the usual array, whose chunks are files
+with one compressor, each worker calls the codec itself instead, which is a third faster.
+"""
 
 import math
-import threading
+import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import imagecodecs
 import numpy as np
 import zarr
 from zarr.storage import LocalStore
 
 from haloband.planner.image import Array
-from haloband.workers.formats.stored import Index, Stored
+from haloband.workers.formats.raw import as_bytes, start_flush, write_at
+from haloband.workers.formats.stored import Index, Stored, cells, shape_of
 
 NUMERIC_CODECS = {
     *("blosc", "bz2", "gzip", "lz4", "lzma", "pcodec", "zfpy", "zlib", "zstd"),
@@ -21,9 +28,14 @@ NUMERIC_CODECS = {
     *("adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"),
 }
 """What a version 2 array may use. Others, such as `pickle`, can run code from the file."""
-FAST_CODECS = {"blosc", "bytes", "crc32c", "gzip", "sharding_indexed", "transpose", "zstd"}
+DECODERS: dict[str, Callable[..., Any]] = {
+    "none": lambda data, out: data,
+    "blosc": lambda data, out: imagecodecs.blosc_decode(data, numthreads=1, out=out),
+    "gzip": lambda data, out: imagecodecs.gzip_decode(data, out=out),
+    "zlib": lambda data, out: imagecodecs.deflate_decode(data, out=out),
+    "zstd": lambda data, out: imagecodecs.zstd_decode(data, out=out),
+}
 READ_RATE = 1e9
-_SETTINGS = threading.Lock()
 
 
 @contextmanager
@@ -33,49 +45,107 @@ def quietly() -> Iterator[None]:
         yield
 
 
-def codec_names(array: "zarr.Array[Any]") -> list[str]:
+def in_flight() -> int:
+    """How many chunks zarr itself works on at once."""
+    return int(zarr.config.get("async.concurrency"))
+
+
+def _codecs(array: "zarr.Array[Any]") -> list[str]:
     codecs: list[Any] = [*array.filters, *array.compressors]
     if array.metadata.zarr_format == 2:
         return [codec.codec_id for codec in codecs]
     return [codec.to_dict()["name"] for codec in codecs]
 
 
-def accelerated(array: "zarr.Array[Any]") -> "zarr.Array[Any]":
-    """The same array through zarrs, if it is one that zarrs is known to handle."""
-    plain = array.dtype.isnative and array.order == "C"
-    if not (plain and isinstance(array.store, LocalStore) and {*codec_names(array)} <= FAST_CODECS):
-        return array
-    settings = {
-        "codec_pipeline.path": "zarrs.ZarrsCodecPipeline",
-        # Each worker takes its chunks one at a time, as its memory was planned.
-        "codec_pipeline.chunk_concurrent_minimum": 1,
-        "codec_pipeline.chunk_concurrent_maximum": 1,
-    }
-    with _SETTINGS, zarr.config.set(settings):
-        inner = array.async_array
-        # In version 2 there may be no fill value, which zarrs needs and zarr takes as zero.
-        metadata: Any = inner.metadata
-        if metadata.fill_value is None:
-            metadata = replace(metadata, fill_value=0)
-        return zarr.Array(zarr.AsyncArray(metadata, inner.store_path, inner.config))
+class ChunkFiles:
+    """An array whose chunks are local files of samples in C order, compressed once at most."""
+
+    def __init__(self, array: "zarr.Array[Any]", folder: Path, codec: str) -> None:
+        self._array, self._folder, self._codec = array, folder, codec
+        self._chunks, self._fill = (
+            array.chunks,
+            array.fill_value if array.fill_value is not None else 0,
+        )
+        endian = getattr(array.serializer, "endian", None)
+        self._dtype = array.dtype.newbyteorder(endian.value) if endian else array.dtype
+
+    @classmethod
+    def of(cls, array: "zarr.Array[Any]") -> "ChunkFiles | None":
+        codec, store = ", ".join(_codecs(array)) or "none", array.store
+        by_rows = getattr(array.metadata, "order", "C") == "C"
+        bare = array.serializer is None or isinstance(array.serializer, zarr.codecs.BytesCodec)
+        if (
+            isinstance(store, LocalStore)
+            and codec in DECODERS
+            and by_rows
+            and bare
+            and not array.shards
+        ):
+            return cls(array, store.root / array.path, codec)
+        return None
+
+    def read(self, index: Index) -> Array:
+        out, chunk = (
+            np.empty(shape_of(index), self._array.dtype),
+            np.empty(self._chunks, self._dtype),
+        )
+        for cell, inside, part in cells(index, self._chunks):
+            path = self._folder / self._array.metadata.encode_chunk_key(cell)
+            try:
+                data = path.read_bytes()
+            except FileNotFoundError:
+                if path.is_symlink():
+                    raise ValueError(f"its chunk {cell} is a link that leads nowhere") from None
+                out[part] = self._fill
+                continue
+            decoded = DECODERS[self._codec](data, as_bytes(chunk))
+            if len(decoded) != chunk.nbytes:
+                raise ValueError(f"its chunk {cell} is truncated or corrupt")
+            out[part] = np.frombuffer(decoded, self._dtype).reshape(self._chunks)[inside]
+        return out
+
+    def write(self, index: Index, pixels: Array, level: int) -> None:
+        """`index` holds whole chunks, but for those that the array's edges cut."""
+        chunk, encode = np.empty(self._chunks, self._dtype), self._encoder(level)
+        for cell, inside, part in cells(index, self._chunks):
+            if shape_of(inside) != self._chunks:
+                chunk.fill(self._fill)
+            chunk[inside] = pixels[part]
+            data = encode(as_bytes(chunk))
+            key = Path(self._array.metadata.encode_chunk_key(cell))
+            # A writer that outlives its job must not bring the store's folder back.
+            for parent in reversed(key.parents[:-1]):
+                (self._folder / parent).mkdir(exist_ok=True)
+            # Not emptied first: a retried strip may be writing the same bytes.
+            descriptor = os.open(self._folder / key, os.O_WRONLY | os.O_CREAT, 0o666)
+            try:
+                write_at(descriptor, data, 0)
+                start_flush(descriptor, 0, len(data))
+            finally:
+                os.close(descriptor)
+
+    def _encoder(self, level: int) -> Callable[[memoryview], Any]:
+        if self._codec == "blosc":
+            settings: Any = {"compressor": "zstd", "shuffle": 1, "typesize": self._dtype.itemsize}
+            return partial(imagecodecs.blosc_encode, level=level, numthreads=1, **settings)
+        if self._codec == "none":
+            return memoryview
+        return partial(getattr(imagecodecs, f"{self._codec}_encode"), level=level)
 
 
 def as_stored(array: "zarr.Array[Any]") -> Stored:
-    codecs = codec_names(array)
+    codecs = _codecs(array)
     if array.metadata.zarr_format == 2 and (others := set(codecs) - NUMERIC_CODECS):
         raise ValueError(f"its codec {others.pop()!r} is not supported: save it with zstd")
-    fast = accelerated(array)
-
-    def read(index: Index) -> Array:
-        return np.asarray(fast[index])
-
-    chunk = math.prod(array.chunks) * array.dtype.itemsize
+    files, chunk = ChunkFiles.of(array), math.prod(array.chunks) * array.dtype.itemsize
     return Stored(
         array.shape,
         array.dtype,
-        read,
+        files.read if files else lambda index: np.asarray(array[index]),
         array.chunks,
-        scratch=3 * chunk * (zarr.config.get("async.concurrency") if fast is array else 1),
+        # zarr gathers the part of each shard before it joins them.
+        copies=3 if array.shards else 1,
+        scratch=3 * chunk * (1 if files else in_flight()),
         rate=READ_RATE,
         codec=", ".join(codecs) or "none",
     )

@@ -130,7 +130,7 @@ def _spacing(coordinates: Any) -> tuple[float, float] | None:
         return None
     if coordinates.ndim != 1 or not 1 < coordinates.size <= MAX_COORDINATES:
         return None
-    centres = as_stored(coordinates).read((slice(None),)).astype(float)
+    centres = as_stored(coordinates).read((slice(0, coordinates.size),)).astype(float)
     step = float(centres[-1] - centres[0]) / (len(centres) - 1)
     even = step and np.allclose(np.diff(centres), step, rtol=0.01)
     return (float(centres[0]) - step / 2, step) if even else None

@@ -13,36 +13,40 @@ from zarr.codecs import BloscCodec, GzipCodec, ZstdCodec
 
 from haloband.planner.image import Array, Storage
 from haloband.workers.formats.places import LocalPlace, sync
-from haloband.workers.formats.stored import Index, Stored, microscopy_axes
+from haloband.workers.formats.stored import Index, Stored, cells, microscopy_axes
 from haloband.workers.formats.target import FileTarget, Request, Sink
 from haloband.workers.formats.zarr import attributes, ome
-from haloband.workers.formats.zarr.arrays import accelerated, as_stored, quietly
+from haloband.workers.formats.zarr.arrays import ChunkFiles, as_stored, in_flight, quietly
 
 CHUNK = (512, 512)
-LEVELS = {"zstd": range(1, 23), "blosc": range(1, 10), "gzip": range(1, 10), "none": range(0)}
+LEVELS = {"blosc": range(1, 10), "zstd": range(1, 23), "gzip": range(1, 10), "none": range(0)}
 FASTEST = 1
 WRITE_RATE = 5e8
 
 
 class ZarrSink(Sink):
     def __init__(self, target: "ZarrTarget") -> None:
-        self._array = accelerated(target.array().with_config({"write_empty_chunks": True}))
+        self._array = target.array().with_config({"write_empty_chunks": True})
+        self._files, self._effort = ChunkFiles.of(self._array), target.effort
         result = target.staging.result
         self._folder = result.path / self._array.path if isinstance(result, LocalPlace) else None
-        self._unsynced: list[Path] = []
+        self._unsynced: list[tuple[int, ...]] = []
 
     def put(self, index: Index, pixels: Array) -> None:
         array = self._array
-        array[index] = pixels
+        if self._files:
+            self._files.write(index, pixels, self._effort)
+        else:
+            array[index] = pixels
         if self._folder:
-            steps = zip(index, array.shards or array.chunks, strict=True)
-            cells = itertools.product(*(range(s.start // n, -(-s.stop // n)) for s, n in steps))
-            self._unsynced += [self._folder / array.metadata.encode_chunk_key(at) for at in cells]
+            self._unsynced += [cell for cell, _, _ in cells(index, array.shards or array.chunks)]
 
     def sync(self) -> None:
-        files = [self._unsynced.pop() for _ in range(len(self._unsynced))]
-        folders = {parent for file in files for parent in file.parents[: self._array.ndim + 1]}
-        sync([*files, *(f for f in folders if self._folder and f.is_relative_to(self._folder))])
+        if folder := self._folder:
+            written = [self._unsynced.pop() for _ in range(len(self._unsynced))]
+            keys = [self._array.metadata.encode_chunk_key(cell) for cell in written]
+            parents = {parent for key in keys for parent in Path(key).parents}
+            sync(folder / str(name) for name in itertools.chain(keys, parents))
 
     def close(self) -> None:
         self._array.store.close()
@@ -65,7 +69,8 @@ class ZarrTarget(FileTarget):
         """Each axis's letter in OME-Zarr, in order; none for a plain array."""
         self.axes = "".join(self._names) or image.axes
         self.levels = request.levels(wanted=options.pyramid)
-        self._codec, self._level = request.codec(LEVELS)
+        self._codec, effort = request.codec(LEVELS)
+        self.effort = effort or FASTEST
         self.compressed = self._codec != "none"
         rows, columns = map(math.gcd, CHUNK, options.shards or CHUNK)
         self._chunk = request.chunk((rows, columns))
@@ -79,8 +84,12 @@ class ZarrTarget(FileTarget):
             self._shard = tuple(-(-min(shard, length) // c) * c for shard, c, length in sizes)
         rows, columns = self._shard or self._chunk
         unit = math.prod(self._along((rows, columns))) * image.dtype.itemsize
-        busy = 1 if isinstance(request.place, LocalPlace) else zarr.config.get("async.concurrency")
-        self.storage = Storage((rows, columns), resident=3 * unit * busy, rate=WRITE_RATE)
+        if self._shard:
+            # zarr encodes all of a strip's shards at once.
+            self.storage = Storage((rows, columns), copies=5, rate=WRITE_RATE)
+        else:
+            busy = 1 if isinstance(request.place, LocalPlace) else in_flight()
+            self.storage = Storage((rows, columns), resident=3 * unit * busy, rate=WRITE_RATE)
 
     def _along(self, plane: tuple[int, ...]) -> tuple[int, ...]:
         """A chunk's size along every axis: one frame, and one channel unless they interleave."""
@@ -89,7 +98,7 @@ class ZarrTarget(FileTarget):
         return tuple(sizes.get(name, 1) for name in self.axes)
 
     def _compressor(self) -> Any:
-        level = self._level or FASTEST
+        level = self.effort
         if self._codec == "none":
             return None
         if self._version == 2:
