@@ -1,14 +1,19 @@
 """What the job runner and an executor, on threads or on Ray, expect of each other."""
 
+import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from haloband.planner.bands import Strip
 from haloband.planner.errors import CancelledError
-from haloband.planner.plan import Plan
+from haloband.planner.plan import Phase, Plan
 from haloband.workers.formats.protocol import Source, Target
+from haloband.workers.leases import Leases
+
+if TYPE_CHECKING:
+    from haloband.workers.resume.journal import Journal
 
 
 class Done(NamedTuple):
@@ -31,6 +36,10 @@ class Ledger:
     on_strip: Callable[[Strip, float], None] | None = None
     """Told of each finished strip, and of the job's progress from 0 to 1."""
     cancel: threading.Event | None = None
+    counts: bool = True
+    """Whether anyone will read `clipped`, which takes time to count."""
+    journal: "Journal | None" = None
+    """Where finished strips are recorded, if the job can be resumed."""
     grows: bool = False
     """Whether workers beyond the plan's may join, as a cluster grows."""
     workers: int = 0
@@ -51,11 +60,34 @@ class Ledger:
         if self.cancel is not None and self.cancel.is_set():
             raise CancelledError("the job was cancelled")
 
+    def leases(self, phase: Phase) -> Leases:
+        """The strips of `phase` to run. Those that an earlier attempt wrote are counted instead."""
+        if not (self.journal and self.journal.kept) or phase != self.plan.phases[-1]:
+            return Leases(self.plan, phase)
+        kept, result = self.journal.kept, self.plan.recipe.result
+
+        def wanted(strip: Strip) -> bool:
+            if (clipped := kept.clipped(strip.box)) is not None:
+                self._count(Done(strip, None, clipped))
+                sizes.append(math.prod(span.size for span in strip.box))
+            return clipped is None
+
+        sizes: list[int] = []
+        leases = Leases(self.plan, phase, wanted)
+        self.rows_resumed = sum(sizes) // (result.frames * result.width)
+        return leases
+
     def accept(self, done: Done) -> None:
         """Counts a finished strip: once for each, and one call at a time."""
         stage, _, box = done.strip
         if stage == self.plan.phases[-1].stage:
             self.target.accept(box, done.receipt)
+            if self.journal:
+                self.journal.note(box, done.receipt, done.clipped)
+        self._count(done)
+
+    def _count(self, done: Done) -> None:
+        stage, _, box = done.strip
         self.clipped += done.clipped
         self.halo_bytes += done.halo_bytes
         self.halo_bytes_rebuilt += done.halo_bytes_rebuilt

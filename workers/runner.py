@@ -1,6 +1,5 @@
 """A job from file to file: `prepare` does all that can refuse it, and `Job.run` the rest."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -20,6 +19,8 @@ from haloband.planner.recipe import Recipe, make_recipe
 from haloband.planner.steps.base import Step, network_channels
 from haloband.planner.steps.filters import Filter
 from haloband.planner.steps.implied import Crop, Halve, UnderAlpha
+from haloband.workers.cpu.cache import leaf_address
+from haloband.workers.cpu.engine import DRIVER
 from haloband.workers.cpu.unit import host_unit
 from haloband.workers.executor import Executor, Ledger
 from haloband.workers.executors import executor_for
@@ -31,6 +32,9 @@ from haloband.workers.formats.table import FORMATS, target_format
 from haloband.workers.formats.target import FileTarget, Request
 from haloband.workers.gauge import Gauge
 from haloband.workers.report import Report
+from haloband.workers.resume.attempt import Attempt
+from haloband.workers.resume.key import digest, job_key
+from haloband.workers.threads import Threads
 
 OnStrip = Callable[[Strip, float], None]
 
@@ -49,18 +53,24 @@ class Job:
 
     passes: tuple[Pass, ...]
     executor: Executor
+    origin: Place
+    key: Callable[[], str]
+    """Equal for jobs with equal results. Working it out looks at every file of the source."""
 
     @property
     def plan(self) -> Plan:
-        """The result's plan, with the memory and time of any overviews counted in."""
-        plans = [each.plan for each in self.passes]
-        peak = max(plan.peak_memory for plan in plans)
-        return replace(plans[0], peak_memory=peak, seconds=sum(plan.seconds for plan in plans))
+        return _whole_plan(self.passes)
 
-    def run(self, on_strip: OnStrip | None = None, cancel: threading.Event | None = None) -> Report:
+    def run(
+        self,
+        on_strip: OnStrip | None = None,
+        cancel: threading.Event | None = None,
+        on_staged: Callable[[Report], None] | None = None,
+    ) -> Report:
         """Publishes the whole result, or raises and leaves the target as it was.
 
         `on_strip` is told of each finished strip, and of the job's progress from 0 to 1.
+        `on_staged` is called just before the result appears. A job that was interrupted resumes.
         """
         started = time.perf_counter()
         source, plan, target = self.passes[0]
@@ -69,40 +79,45 @@ class Job:
             for number, each in enumerate(self.passes)
         ]
         unit = host_unit().name
-        try:
-            with Gauge() as gauge:
-                for each, ledger in zip(self.passes, ledgers, strict=True):
-                    ledger.grows = not target.request.options.workers
-                    each.target.prepare()
-                    self.executor.execute(each.source, ledger)
-                ledgers[0].check()
-                target.publish()
-        except BaseException as error:
-            with contextlib.suppress(JobError):
-                target.discard()
-            if isinstance(error, MemoryError):
+        if isinstance(self.executor, Threads):
+            # The code that runs leaves is part of a worker's idle size.
+            leaf_address(DRIVER)
+
+        def report() -> Report:
+            result, on_actors = plan.recipe.result, max(ledger.peak_memory for ledger in ledgers)
+            return Report(
+                shape=result.shape,
+                axes=result.axes,
+                dtype=result.dtype.name,
+                image=source.name,
+                format=target.request.format,
+                seconds=time.perf_counter() - started,
+                bands=plan.bands,
+                workers=ledgers[0].workers or plan.workers,
+                halo_bytes=sum(ledger.halo_bytes for ledger in ledgers),
+                halo_bytes_rebuilt=sum(ledger.halo_bytes_rebuilt for ledger in ledgers),
+                peak_memory=on_actors or gauge.rise // plan.workers,
+                rows_resumed=ledgers[0].rows_resumed,
+                retries=sum(ledger.retries for ledger in ledgers),
+                clipped=ledgers[0].clipped,
+                vector_unit=ledgers[0].vector_unit or unit,
+            )
+
+        with Attempt(self.origin, [each.target for each in self.passes], self.key()) as attempt:
+            try:
+                with Gauge() as gauge:
+                    for level, ledger in enumerate(ledgers):
+                        ledger.grows = not target.request.options.workers
+                        ledger.journal = attempt.journal(level)
+                        self.executor.execute(self.passes[level].source, ledger)
+                    ledgers[0].check()
+                    with attempt.publishing():
+                        target.publish(on_staged and (lambda: on_staged(report())))
+            except MemoryError as error:
                 raise JobError(
                     "the job ran out of memory: set a lower memory or workers"
                 ) from error
-            raise
-        result, on_actors = plan.recipe.result, max(ledger.peak_memory for ledger in ledgers)
-        return Report(
-            shape=result.shape,
-            axes=result.axes,
-            dtype=result.dtype.name,
-            image=source.name,
-            format=target.request.format,
-            seconds=time.perf_counter() - started,
-            bands=plan.bands,
-            workers=ledgers[0].workers or plan.workers,
-            halo_bytes=sum(ledger.halo_bytes for ledger in ledgers),
-            halo_bytes_rebuilt=sum(ledger.halo_bytes_rebuilt for ledger in ledgers),
-            peak_memory=on_actors or gauge.rise // plan.workers,
-            rows_resumed=ledgers[0].rows_resumed,
-            retries=sum(ledger.retries for ledger in ledgers),
-            clipped=ledgers[0].clipped,
-            vector_unit=ledgers[0].vector_unit or unit,
-        )
+        return report()
 
     def _share(self, number: int, on_strip: OnStrip) -> OnStrip:
         """`on_strip` for one pass, whose progress is a part of the job's."""
@@ -124,9 +139,16 @@ def prepare(
     opened = open_source(origin, options, network_channels(steps))
     if place.holds(origin) or origin.holds(place):
         raise RefusedError("the source and the target lie one inside the other: write elsewhere")
+    if place == origin and opened.others:
+        raise RefusedError(
+            f"{str(place)!r} would be replaced by a result from just one of its images: "
+            "write elsewhere"
+        )
     recipe, written = _result(opened, steps, options, place, name)
     written.check()
-    job = _job(opened, recipe, written, options, executor)
+    executor = executor or executor_for(options.cluster)
+    passes = _passes(opened, recipe, written, options, executor)
+    job = Job(passes, executor, origin, lambda: job_key(origin, digest(steps), options))
     if not options.cluster and (need := job.plan.peak_memory) > (
         has := psutil.virtual_memory().total
     ):
@@ -153,7 +175,8 @@ def plan_job(
         name = "zarr" if options.shards else opened.format if alike else "tiff"
         options = options.model_copy(update={"format": name})
     recipe, written = _result(opened, steps, options, place, target_format(place, options))
-    return _job(opened, recipe, written, options, executor).plan
+    executor = executor or executor_for(options.cluster)
+    return _whole_plan(_passes(opened, recipe, written, options, executor))
 
 
 def recipe_for(source: StoredSource, steps: Sequence[Step], options: Options) -> Recipe:
@@ -187,14 +210,20 @@ def _result(
     return recipe, FORMATS[name].target(request)
 
 
-def _job(
+def _whole_plan(passes: Sequence[Pass]) -> Plan:
+    """The result's plan, with the memory and time of any overviews counted in."""
+    plans = [each.plan for each in passes]
+    peak = max(plan.peak_memory for plan in plans)
+    return replace(plans[0], peak_memory=peak, seconds=sum(plan.seconds for plan in plans))
+
+
+def _passes(
     source: StoredSource,
     recipe: Recipe,
     target: FileTarget,
     options: Options,
-    executor: Executor | None,
-) -> Job:
-    executor = executor or executor_for(options.cluster)
+    executor: Executor,
+) -> tuple[Pass, ...]:
     workers = options.workers or executor.capacity()
     passes = [
         Pass(source, make_plan(recipe, options, source.storage, target.storage, workers), target)
@@ -208,4 +237,4 @@ def _job(
         )
         plan = make_plan(halved, options, above.storage, target.storage, workers)
         passes.append(Pass(above, plan, target.at(level)))
-    return Job(tuple(passes), executor)
+    return tuple(passes)

@@ -3,12 +3,14 @@
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 
 from haloband.planner.image import Array, Box, Image
+from haloband.planner.options import MAX_WORKERS
 from haloband.planner.ranges import Span, ceil_to
 
 WASTE = 1 / 8
@@ -19,44 +21,41 @@ class Piece(NamedTuple):
     box: Box
     pixels: Array
 
-    def covers(self, box: Box, row: int) -> bool:
-        """Whether it holds all of `box` at `row`."""
-        mine = self.box
-        wide = mine.columns.overlap(box.columns) == box.columns
-        return wide and mine.frames == box.frames and mine.rows.start <= row < mine.rows.stop
-
     def part(self, rows: Span, columns: Span) -> "Piece":
         frames, my_rows, my_columns = self.box
         rows = rows.overlap(my_rows)
         pixels = self.pixels[..., rows.slice(my_rows.start), columns.slice(my_columns.start)]
         return Piece(Box(frames, rows, columns), pixels)
 
+    def below(self, row: int) -> "Piece":
+        return self.part(Span(row, self.box.rows.stop), self.box.columns)
+
 
 class Carry:
     """Reads down to the end of a chunk, and keeps what the strip below or beside will need.
 
-    Each thread keeps the pieces of its last read, and may use those of the others.
+    Each thread keeps the pieces of its last read, and may use those of the others. With `ahead`,
+    the rows below are fetched while a strip is computed, which hides a network's delay.
     """
 
-    def __init__(self, fetch: Callable[[Box], Array], image: Image, chunk: tuple[int, int]) -> None:
+    def __init__(
+        self, fetch: Callable[[Box], Array], image: Image, chunk: tuple[int, int], *, ahead: bool
+    ) -> None:
         self._fetch, self._image, self._chunk = fetch, image, chunk
+        self._whole = chunk[0] >= image.height and chunk[1] >= image.width
         self._kept: dict[int, list[Piece]] = {}
+        self._coming: dict[int, tuple[Box, Future[Array]]] = {}
+        self._pool = ThreadPoolExecutor(MAX_WORKERS, "haloband-ahead") if ahead else None
         self._locks = weakref.WeakValueDictionary[Span, threading.Lock]()
         self._guard = threading.Lock()
 
     def read(self, box: Box) -> Array:
-        height, width = self._image.height, self._image.width
-        whole = self._chunk[0] >= height and self._chunk[1] >= width
         # A frame that is one chunk is decoded by the first thread to ask, while the others wait.
-        with self._lock(box.frames) if whole else nullcontext():
+        with self._lock(box.frames) if self._whole else nullcontext():
             pieces = self._reuse(box)
-            reached = pieces[-1].box.rows.stop if pieces else 0 if whole else box.rows.start
-            if reached < box.rows.stop:
+            if not pieces or pieces[-1].box.rows.stop < box.rows.stop:
                 pieces[:] = [_trimmed(piece, box.rows.start) for piece in pieces]
-                rows = Span(reached, min(ceil_to(box.rows.stop, self._chunk[0]), height))
-                columns = Span(0, width) if self._chunk[1] >= width else box.columns
-                fresh = Box(box.frames, rows, columns)
-                pieces.append(Piece(fresh, self._fetch(fresh)))
+                self._extend(pieces, box)
         parts = [piece.part(box.rows, box.columns).pixels for piece in pieces]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=2)
 
@@ -69,18 +68,50 @@ class Carry:
         kept = [piece for pieces in list(self._kept.values()) for piece in pieces]
         found: list[Piece] = []
         row = box.rows.start
-        while row < box.rows.stop and (
-            piece := next((p for p in kept if p.covers(box, row)), None)
-        ):
-            found.append(
-                piece.part(Span(row, piece.box.rows.stop), piece.box.columns) if found else piece
-            )
+        while row < box.rows.stop:
+            piece = next((piece for piece in kept if _covers(piece.box, box, row)), None)
+            if piece is None:
+                break
+            found.append(piece.below(row) if found else piece)
             row = piece.box.rows.stop
         self._kept[threading.get_ident()] = found
         return found
 
-    def clear(self) -> None:
+    def _extend(self, pieces: list[Piece], box: Box) -> None:
+        """Adds pieces down to the end of `box`."""
+        row = pieces[-1].box.rows.stop if pieces else 0 if self._whole else box.rows.start
+        coming = self._coming.pop(threading.get_ident(), None)
+        if coming and _covers(coming[0], box, row):
+            pieces.append(Piece(coming[0], coming[1].result()).below(row))
+            row = coming[0].rows.stop
+        if row < box.rows.stop:
+            fresh = self._chunks(box, Span(row, box.rows.stop))
+            pieces.append(Piece(fresh, self._fetch(fresh)))
+            row = fresh.rows.stop
+        if self._pool and row < self._image.height:
+            # Rounded down, since a window is a little taller than the step to the next.
+            count = max(box.rows.size - box.rows.size % self._chunk[0], 1)
+            below = self._chunks(box, Span(row, row + count))
+            self._coming[threading.get_ident()] = below, self._pool.submit(self._fetch, below)
+
+    def _chunks(self, box: Box, rows: Span) -> Box:
+        """`rows` of `box`, down to the end of a chunk and across one as wide as the image."""
+        width = self._image.width
+        stop = min(ceil_to(rows.stop, self._chunk[0]), self._image.height)
+        columns = Span(0, width) if self._chunk[1] >= width else box.columns
+        return Box(box.frames, Span(rows.start, stop), columns)
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
         self._kept.clear()
+        self._coming.clear()
+
+
+def _covers(held: Box, box: Box, row: int) -> bool:
+    """Whether `held` has all of `box` at `row`."""
+    wide = held.columns.overlap(box.columns) == box.columns
+    return wide and held.frames == box.frames and held.rows.start <= row < held.rows.stop
 
 
 def _trimmed(piece: Piece, start: int) -> Piece:
@@ -88,5 +119,5 @@ def _trimmed(piece: Piece, start: int) -> Piece:
     rows = piece.box.rows
     if start - rows.start <= WASTE * rows.size:
         return piece
-    box, pixels = piece.part(Span(start, rows.stop), piece.box.columns)
+    box, pixels = piece.below(start)
     return Piece(box, pixels.copy(order="K"))

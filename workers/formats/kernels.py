@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -10,76 +11,53 @@ import numpy as np
 from haloband.planner.errors import RefusedError
 from haloband.planner.image import Array
 from haloband.planner.kernels import MAX_WEIGHTS
+from haloband.planner.options import Options
+from haloband.workers.formats import table
+from haloband.workers.formats.faults import explained
+from haloband.workers.formats.places import locate
+from haloband.workers.formats.samples import interpret
+from haloband.workers.formats.source import open_stored
 
 MAX_TEXT_BYTES = 64 << 20
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
 
 
 def load_array(path: str | Path) -> Array:
-    """The numbers in a `.npy`, text, TIFF or FITS file. Text always gives two axes."""
-    path = Path(path)
-    loader = _LOADERS.get(path.suffix.lower())
-    if loader is None:
-        raise RefusedError(
-            f"cannot read numbers from {str(path)!r}: use a file ending in {', '.join(_LOADERS)}"
-        )
-    try:
-        return loader(path)
-    except (OSError, ValueError, EOFError, csv.Error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise RefusedError(f"cannot read {str(path)!r}: {cause}") from None
+    """The numbers in a text file, which always have two axes, or in an image file."""
+    with explained(RefusedError, "read", path):
+        return _text(Path(path)) if Path(path).suffix.lower() in TEXT_SUFFIXES else _image(path)
 
 
-def _check_size(shape: tuple[int, ...]) -> None:
-    if math.prod(shape) > MAX_WEIGHTS:
-        raise ValueError(f"shape {shape} is more than the limit of {MAX_WEIGHTS} weights")
-
-
-def _npy(path: Path) -> Array:
-    mapped = np.lib.format.open_memmap(path, "r")
-    _check_size(mapped.shape)
-    return np.array(mapped)
-
-
-def _tiff(path: Path) -> Array:
-    import tifffile
-
-    with tifffile.TiffFile(path, is_ome=False) as file:
-        _check_size(file.series[0].shape)
-        return file.series[0].asarray()
-
-
-def _fits(path: Path) -> Array:
-    from astropy.io import fits
-
-    with fits.open(path, memmap=False) as hdus:
-        for hdu in hdus:
-            if hdu.is_image and hdu.shape:
-                _check_size(hdu.shape)
-                return np.array(hdu.data)
-    raise ValueError("it holds no image")
+def _image(path: str | Path) -> Array:
+    place = locate(path)
+    if place.is_folder():
+        raise ValueError("it is a folder: give a .npy, text, TIFF or FITS file")
+    with ExitStack() as stack:
+        name = table.identify(place)
+        stored = interpret(open_stored(name, place, Options(), stack), None)
+        if math.prod(stored.shape) > MAX_WEIGHTS or stored.scratch > 16 * MAX_WEIGHTS:
+            raise ValueError(f"shape {stored.shape} is past the limit of {MAX_WEIGHTS} weights")
+        array = stored.read(tuple(slice(0, length) for length in stored.shape))
+    # Radio astronomers save a beam with one frequency and one polarisation.
+    plane = name == "fits" and math.prod(array.shape[:-2]) == 1
+    return array.reshape(array.shape[-2:]) if plane else array
 
 
 def _text(path: Path) -> Array:
-    if path.stat().st_size > MAX_TEXT_BYTES:
-        raise ValueError(f"text kernels are limited to {MAX_TEXT_BYTES >> 20}MiB: save it as .npy")
+    if path.stat().st_size > MAX_TEXT_BYTES or not path.is_file():
+        raise ValueError(f"a text kernel is a file of up to {MAX_TEXT_BYTES >> 20}MiB: use .npy")
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8 text: save it as UTF-8") from None
-    lines = [line.partition("#")[0] for line in text.splitlines()]
+    lines = [line.partition("#")[0].replace("\xa0", " ") for line in text.splitlines()]
     if lines and re.fullmatch(r"sep=.", lines[0]):
         lines[0] = ""
-    delimiter = next((mark for mark in ";\t," if any(mark in line for line in lines)), " ")
-    cells = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    rows = {number: [cell.strip() for cell in row] for number, row in enumerate(cells, 1)}
-    if delimiter in " \t":
-        # Runs of tabs and spaces align columns; a cell left empty shows as a short row.
-        rows = {number: " ".join(row).split() for number, row in rows.items()}
-    rows = {number: row for number, row in rows.items() if any(row)}
+    rows = {number: row for number, row in enumerate(_cells(lines), 1) if any(row)}
     if not rows:
         raise ValueError("it holds no numbers")
     # Spreadsheets save the empty columns beside a table.
-    left = min(next(i for i, cell in enumerate(row) if cell) for row in rows.values())
+    left = min(next(at for at, cell in enumerate(row) if cell) for row in rows.values())
     matrix: list[list[float]] = []
     for number, row in rows.items():
         while not row[-1]:
@@ -91,6 +69,17 @@ def _text(path: Path) -> Array:
                 "make the rows equally long"
             )
     return np.array(matrix)
+
+
+def _cells(lines: list[str]) -> list[list[str]]:
+    text = "\n".join(line.strip(" ") for line in lines)
+    # Where spaces alone part two numbers, a comma can only mark decimals.
+    spaced = re.search(r'[\d."] +[-+−.\d"]', text)
+    delimiter = next(
+        (mark for mark in (";", "\t", spaced and " ", ",") if mark and mark in text), " "
+    )
+    rows = csv.reader(text.split("\n"), delimiter=delimiter, skipinitialspace=True)
+    return [[cell.strip() for cell in row] for row in rows]
 
 
 def _number(cell: str, line: int) -> float:
@@ -107,16 +96,3 @@ def _number(cell: str, line: int) -> float:
             f"line {line}: {cell[:40]!r} is not a number: "
             "keep only the weights, and start other lines with #"
         ) from None
-
-
-_LOADERS = {
-    ".npy": _npy,
-    ".csv": _text,
-    ".tsv": _text,
-    ".txt": _text,
-    ".tif": _tiff,
-    ".tiff": _tiff,
-    ".fits": _fits,
-    ".fit": _fits,
-    ".fts": _fits,
-}

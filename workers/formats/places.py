@@ -4,17 +4,30 @@ import io
 import os
 import re
 import shutil
+import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, ClassVar
+from typing import IO, Any, ClassVar, NamedTuple
 
 from haloband.planner.errors import RefusedError
 
 Location = str | os.PathLike[str]
 Extent = tuple[int, int]
 """An offset and a count of bytes."""
+
+
+class Stamp(NamedTuple):
+    """What tells one state of a file from another, without reading it."""
+
+    name: str
+    """Inside its store; empty for a lone file."""
+    size: int
+    version: int | str | None
+    """When it was modified, or its ETag."""
+    touched: int = 0
+    """Unlike `version`, this cannot be set back."""
 
 
 class Blob(ABC):
@@ -75,6 +88,19 @@ class Place(ABC):
     @abstractmethod
     def holds(self, other: "Place") -> bool:
         """Whether `other` lies inside this folder."""
+
+    @property
+    def address(self) -> str:
+        """The same from any working folder."""
+        return str(self)
+
+    @abstractmethod
+    def stamps(self) -> Iterator[Stamp]:
+        """Of this file, or of every file under this folder, in any order."""
+
+    @abstractmethod
+    def create(self, data: bytes) -> bool:
+        """Writes a small file, unless there is one."""
 
     @abstractmethod
     def open(self) -> Blob: ...
@@ -172,7 +198,7 @@ class LocalBlob(Blob):
 class LocalPlace(Place):
     path: Path
     """Absolute, with links resolved."""
-    given: str = ""
+    given: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         return self.given or str(self.path)
@@ -201,6 +227,31 @@ class LocalPlace(Place):
 
     def holds(self, other: Place) -> bool:
         return isinstance(other, LocalPlace) and self.path in other.path.parents
+
+    @property
+    def address(self) -> str:
+        return str(self.path)
+
+    def stamps(self) -> Iterator[Stamp]:
+        pending, seen = [("", str(self.path))], set()
+        while pending:
+            name, path = pending.pop()
+            found = os.stat(path)  # noqa: PTH116
+            if not stat.S_ISDIR(found.st_mode):
+                yield Stamp(name, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+            elif (found.st_dev, found.st_ino) not in seen:
+                seen.add((found.st_dev, found.st_ino))
+                with os.scandir(path) as entries:
+                    usable = (entry for entry in entries if entry.is_file() or entry.is_dir())
+                    pending += [(f"{name}/{entry.name}", entry.path) for entry in usable]
+
+    def create(self, data: bytes) -> bool:
+        try:
+            with self.path.open("xb") as file:
+                file.write(data)
+        except FileExistsError:
+            return False
+        return True
 
     def open(self) -> Blob:
         return LocalBlob(self.path)

@@ -10,10 +10,11 @@ from functools import lru_cache
 from typing import Any, ClassVar
 
 import obstore
+from obstore.exceptions import AlreadyExistsError
 from obstore.store import S3Store
 
 from haloband.planner.errors import RefusedError
-from haloband.workers.formats.places import Blob, Extent, LocalPlace, Place
+from haloband.workers.formats.places import Blob, Extent, LocalPlace, Place, Stamp
 
 REQUEST_BYTES = 4 << 20
 """Reads are split into requests of about this size, which travel side by side."""
@@ -176,6 +177,19 @@ class BucketPlace(Place):
     def holds(self, other: Place) -> bool:
         return isinstance(other, BucketPlace) and str(other).startswith(f"{self}/")
 
+    def stamps(self) -> Iterator[Stamp]:
+        store = connect(self.bucket)
+        lone = [[obstore.head(store, self.key)]] if self.is_file() else None
+        for batch in lone or obstore.list(store, self.key):
+            yield from (Stamp(e["path"][len(self.key) :], e["size"], e["e_tag"]) for e in batch)
+
+    def create(self, data: bytes) -> bool:
+        try:
+            obstore.put(connect(self.bucket), self.key, data, mode="create")
+        except AlreadyExistsError:
+            return False
+        return True
+
     def open(self) -> Blob:
         return BucketBlob(connect(self.bucket), self.key)
 
@@ -208,8 +222,8 @@ class BucketPlace(Place):
         other.remove()
 
     def _contents(self) -> tuple[list[str], list[str]]:
-        """The keys of a Zarr store's chunks, and of its metadata with the outermost first."""
-        keys = list(self._keys())
+        """The keys of a file or a store's chunks, and of its metadata with the outermost first."""
+        keys = [self.key] if self.is_file() else list(self._keys())
         metadata = [key for key in keys if key.endswith(ZARR_METADATA)]
         metadata.sort(key=lambda key: (key.count("/"), key.endswith(".zattrs")))
         return [key for key in keys if not key.endswith(ZARR_METADATA)], metadata

@@ -16,12 +16,13 @@ from haloband.workers.formats import table
 from haloband.workers.formats.carry import WASTE, Carry
 from haloband.workers.formats.faults import explained
 from haloband.workers.formats.meaning import Meaning
-from haloband.workers.formats.places import Place
+from haloband.workers.formats.places import LocalPlace, Place
 from haloband.workers.formats.samples import NAN, interpret
 from haloband.workers.formats.stored import Stored, locate_box, to_box
 
 MAX_EXTENT = 1 << 31
 MAX_SAMPLES = 1 << 44
+NETWORK_RATE = 3e8
 
 Opener = Callable[[ExitStack], Stored]
 """Opens an array whose axes are known, leaving on the stack what must be closed."""
@@ -42,6 +43,8 @@ class StoredSource:
     name: str = ""
     """Which of the file's images this is."""
     format: str = ""
+    others: bool = False
+    """Whether the file holds other images too, overviews aside."""
 
     def dtype_for(self, option: str | None) -> str | None:
         """The `dtype` option, as `make_recipe` should take it for this source."""
@@ -61,10 +64,10 @@ class StoredReader:
                 raise ValueError("it has changed since the job was planned")
             self._stack = stack.pop_all()
         self.read: Callable[[Box], Array] = self._fetch
-        chunk = source.storage.chunk
-        if chunk[0] > 1 or chunk[1] >= source.image.width:
-            carry = Carry(self._fetch, source.image, chunk)
-            self._stack.callback(carry.clear)
+        chunk, remote = source.storage.chunk, self._stored.remote
+        if chunk[0] > 1 or chunk[1] >= source.image.width or remote:
+            carry = Carry(self._fetch, source.image, chunk, ahead=remote)
+            self._stack.callback(carry.close)
             self.read = carry.read
 
     def _fetch(self, box: Box) -> Array:
@@ -83,7 +86,8 @@ def open_source(place: Place, options: Options, channels: int | None) -> StoredS
         name = table.identify(place)
         stored = open_stored(name, place, options, stack)
         opener = partial(_open_file, name, place, options, channels)
-        return replace(make_source(stored, options, channels, opener, str(place)), format=name)
+        source = make_source(stored, options, channels, opener, str(place))
+        return replace(source, format=name, others=stored.others)
 
 
 def open_stored(name: str, place: Place, options: Options, stack: ExitStack) -> Stored:
@@ -97,7 +101,9 @@ def open_stored(name: str, place: Place, options: Options, stack: ExitStack) -> 
             f"it claims shape {stored.shape}, past the limit of {MAX_EXTENT} along an axis "
             f"and {MAX_SAMPLES} samples in all"
         )
-    return stored
+    if isinstance(place, LocalPlace):
+        return stored
+    return replace(stored, remote=True, rate=min(stored.rate, NETWORK_RATE))
 
 
 def _open_file(
@@ -157,11 +163,11 @@ def describe(read: Stored, opener: Opener, subject: str, own: np.dtype[Any]) -> 
     image = Image(read.shape, read.axes, read.dtype, read.nodata)
     sizes = dict(zip(read.axes, map(min, read.chunks, read.shape), strict=True))
     chunk = (sizes["Y"], sizes["X"])
-    carried = chunk[0] < image.height and (chunk[0] > 1 or chunk[1] >= image.width)
+    carried = chunk[0] < image.height and (chunk[0] > 1 or chunk[1] >= image.width or read.remote)
     long = [n for n, size in zip(read.axes, read.shape, strict=True) if size > 1 and n not in "CYX"]
     storage = Storage(
         chunk,
-        copies=read.copies + WASTE * carried,
+        copies=read.copies + carried * (WASTE + 2 * read.remote),
         resident=read.scratch,
         rate=read.rate,
         gathers=carried,

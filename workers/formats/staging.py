@@ -1,5 +1,7 @@
 """The hidden place where a result is made, and the step that makes it appear."""
 
+import glob
+import hashlib
 import os
 import re
 import secrets
@@ -24,17 +26,41 @@ class Staging:
     folder: Place
     """Holds all that the job writes until it is published."""
     overwrite: bool
+    scratch: Path | None = None
 
     @classmethod
     def of(
         cls, target: Place, *, is_store: bool, overwrite: bool, scratch: str | None
     ) -> "Staging":
-        """A bucket cannot take parts of a file in any order, so those gather in `scratch`."""
-        name = f".{target.name[:40]}.{secrets.token_hex(6)}.haloband"
-        if is_store or isinstance(target, LocalPlace):
-            return cls(target, target.sibling(name), overwrite)
-        folder = Path(scratch or tempfile.gettempdir()).expanduser().resolve()
-        return cls(target, LocalPlace(folder / name), overwrite)
+        """A bucket cannot take parts of a file in any order, so those gather in `scratch`.
+
+        The same target always gets the same folder, where a later attempt finds its parts.
+        """
+        digest = hashlib.sha256(os.fsencode(f"{os.geteuid()} {target.address}")).hexdigest()
+        name = f".{Path(target.address).name[:40]}.{digest[:12]}.haloband"
+        given = Path(scratch).expanduser().resolve() if scratch else None
+        if isinstance(target, LocalPlace):
+            return cls(target, target.sibling(name), overwrite, given)
+        home = given or Path(tempfile.gettempdir()).resolve()
+        if not is_store:
+            return cls(target, LocalPlace(home / name), overwrite, given)
+        # No lock keeps two machines out of one folder in a bucket, so each has its own.
+        earlier = (path.stem for path in home.glob(f"{glob.escape(name)}-*.record"))
+        folder = next(earlier, f"{name}-{secrets.token_hex(6)}")
+        return cls(target, target.sibling(folder), overwrite, home)
+
+    @property
+    def claim(self) -> Path:
+        """What the job that may write here holds."""
+        if isinstance(self.folder, LocalPlace):
+            return self.folder.path
+        assert self.scratch
+        return self.scratch / self.folder.name.rpartition("-")[0]
+
+    @property
+    def record(self) -> Path:
+        """Lists the parts that are written."""
+        return self.scratch / f"{self.folder.name}.record" if self.scratch else self.path("record")
 
     @property
     def result(self) -> Place:
@@ -54,7 +80,8 @@ class Staging:
             raise RefusedError(f"{start}: there is no folder {str(parent)!r}; create it first")
         if not os.access(parent, os.W_OK | os.X_OK):
             raise RefusedError(f"{start}: its folder is not writable")
-        if size > (free := shutil.disk_usage(parent).free):
+        staged = self.path().stat().st_blocks * 512 if self.result.is_file() else 0
+        if size > (free := shutil.disk_usage(parent).free + staged):
             raise RefusedError(
                 f"{start}: it needs at least {describe_bytes(size)} and the disk has "
                 f"{describe_bytes(free)} free"
@@ -93,7 +120,7 @@ class Staging:
 
     def _swap(self) -> None:
         """No rename replaces a folder. The old one waits where `discard` cannot reach it."""
-        old = self.target.sibling(f"{self.folder.name}.old")
+        old = self.target.sibling(f"{self.folder.name}.{secrets.token_hex(4)}.old")
         old.take(self.target)
         try:
             self.target.take(self.result)

@@ -39,10 +39,14 @@ class Stored:
     """Bytes that `read` needs whatever it returns."""
     rate: float = 2e9
     """Bytes that one core reads in a second."""
+    remote: bool = False
+    """Whether reads wait on a network."""
     name: str = ""
     """Which of the file's images this is."""
     contents: tuple[str, ...] = ()
     """A line for each image that the file holds."""
+    others: bool = False
+    """Whether there are others, overviews aside."""
     codec: str = "none"
     meaning: Meaning = field(default_factory=Meaning)
     nodata: float | None = None

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -163,9 +163,13 @@ class FileTarget(ABC):
     def accept(self, box: Box, receipt: Any) -> None:  # noqa: B027
         """Most formats find their parts by position."""
 
-    def publish(self) -> None:
+    def publish(self, ready: Callable[[], None] | None = None) -> None:
+        """Calls `ready` once the whole result is staged, just before it appears."""
         with explained(JobError, "write", self.request.place):
             self.finish()
+        if ready:
+            ready()
+        with explained(JobError, "write", self.request.place):
             self.staging.publish()
 
     def discard(self) -> None:
@@ -175,6 +179,9 @@ class FileTarget(ABC):
     @abstractmethod
     def begin(self) -> None:
         """Makes what sinks write into, inside the staging folder."""
+
+    def resume(self) -> None:  # noqa: B027
+        """Takes the place of `begin` when an earlier attempt's parts are still there."""
 
     @abstractmethod
     def sink(self) -> Sink: ...

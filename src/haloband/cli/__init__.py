@@ -1,12 +1,14 @@
 """The command line. Each command is one file, and imports what it needs only when it runs."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
 
 import typer
 
-from haloband.cli import info, plan, run
+from haloband.cli import batch, info, plan, run
 from haloband.planner.errors import HalobandError, RefusedError
 
 FAILED, REFUSED = 1, 2
@@ -21,12 +23,15 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(plan.plan)
+app.command()(batch.batch)
 app.command()(info.info)
 
 
 def main() -> None:
     # Ending on request takes the same path as Ctrl-C, which cleans up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Otherwise the interpreter spends 60 ms on a last search for garbage.
+    atexit.register(gc.freeze)
     try:
         app(prog_name="haloband")
     except Exception as error:

@@ -1,7 +1,7 @@
 """What commands share: steps, and a flag for each of a job's options."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -55,16 +55,19 @@ def with_options(*only: str) -> Callable[[Command], Command]:
     return decorate
 
 
-def read_pipeline(steps: list[str]) -> "Pipeline":
+def read_pipeline(steps: Sequence[Any], folder: Path = Path()) -> "Pipeline":
+    """The files that steps name are found in `folder`."""
     from haloband.pipeline import Pipeline
-    from haloband.planner.steps import StepLike
+    from haloband.planner.steps import StepLike, parse_step
 
     found: list[StepLike] = []
     for step in steps:
-        names_file = Path(step).suffix.lower() in PIPELINE_FILES
+        names_file = isinstance(step, str) and Path(step).suffix.lower() in PIPELINE_FILES
         # `onnx:model=net.onnx` also ends like a file.
         if names_file and "=" not in step.partition(":")[2]:
-            found += Pipeline.load(step).steps
+            found += Pipeline.load(folder / step).steps
         else:
-            found.append(step)
+            parsed = parse_step(step)
+            files = {name: str(folder / file) for name, file in parsed.files().items()}
+            found.append(parsed.model_copy(update=files))
     return Pipeline(found)

@@ -48,12 +48,14 @@ def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
         hdu = hdus[number]
         header = hdu.header
         stored = _samples(blob, hdu, zipped=zipped)
-        inherits = number and header.get("INHERIT", True) and not hdus[0].shape
+        # A result has one header, so it also takes the cards that describe the whole file.
+        inherits = number and not hdus[0].shape
         stored = replace(
             stored,
             axes=_axes(header, len(hdu.shape)),
             name=f"hdu {number} {hdu.name}".rstrip(),
             contents=tuple(f"hdu {at}: {hdus[at].shape} {hdus[at].name}".rstrip() for at in images),
+            others=len(hdus) > 1 + bool(inherits),
             meaning=Meaning(header=descriptive(header, hdus[0].header if inherits else None)),
             nodata=header.get("BLANK") if stored.dtype.kind in "iu" else None,
             nan_is_missing=True,

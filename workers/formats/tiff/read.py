@@ -54,7 +54,8 @@ def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
         for count, image in enumerate(images)
         for depth, each in enumerate(image.levels)
     )
-    return replace(stored, name=f"series {number}, level {level}", contents=tuple(contents))
+    name = f"series {number}, level {level}"
+    return replace(stored, name=name, contents=tuple(contents), others=len(images) > 1)
 
 
 @contextmanager

@@ -112,9 +112,12 @@ class TiffTarget(FileTarget):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_extents": []}
 
-    def begin(self) -> None:
+    def resume(self) -> None:
         grids = map(self.layout.grid, range(len(self.levels)))
         self._extents[:] = [np.zeros((*grid, 2), np.int64) for grid in grids]
+
+    def begin(self) -> None:
+        self.resume()
         # Room for the larger kind of header: which is needed is not known until the end.
         self.staging.path().write_bytes(bytes(len(self.layout.header(big=True).getvalue())))
 

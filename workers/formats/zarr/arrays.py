@@ -120,6 +120,7 @@ class ChunkFiles:
             descriptor = os.open(self._folder / key, os.O_WRONLY | os.O_CREAT, 0o666)
             try:
                 write_at(descriptor, data, 0)
+                os.ftruncate(descriptor, len(data))
                 start_flush(descriptor, 0, len(data))
             finally:
                 os.close(descriptor)

@@ -39,15 +39,17 @@ def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
         levels = ome.level_paths(node.attrs) if isinstance(node, zarr.Group) else [""]
         level = choose("level", options.level, [""] * len(levels))
         if isinstance(node, zarr.Group):
+            labelled = "labels" in node
             stored = _multiscale(node, levels, level)
         else:
+            labelled = False
             if parent is None and path:
                 parent = root.get(path.rpartition("/")[0]) if "/" in path else root
             stored = _plain(node, parent)
     contents = [f"series {number}: {name}" for number, name in enumerate(paths) if name]
     contents += [f"level {number}: array {name}" for number, name in enumerate(levels) if name]
     name = ", ".join(filter(None, [path and f"series {path}", levels[0] and f"level {level}"]))
-    return replace(stored, name=name, contents=tuple(contents))
+    return replace(stored, name=name, contents=tuple(contents), others=bool(path) or labelled)
 
 
 def _open(place: Place, stack: ExitStack) -> Any:
