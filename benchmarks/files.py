@@ -20,6 +20,8 @@ SIDE, CHUNK, SIGMA, RADIUS = 16384, 512, 2, 8
 HUGE = (122_880, 131_072)
 """30 GiB of uint16."""
 THREADS = 2
+ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+"""A checkout then starts as fast as an installed package, whose bytecode is cached."""
 ZARRS = {"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"}
 
 
@@ -174,7 +176,7 @@ def measure(command):
     """Seconds, and the most resident MiB."""
     start = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=ENVIRONMENT)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(status)

@@ -1,0 +1,341 @@
+"""Every way of storing pixels gives the bits of the same array in memory."""
+
+import gzip
+import io
+import itertools
+import pickle
+import shutil
+
+import imagecodecs
+import numcodecs
+import numpy as np
+import pytest
+import tifffile
+import zarr
+from astropy.io import fits
+from PIL import Image
+
+import haloband as hb
+from haloband.planner.image import Box
+from haloband.planner.options import parse_options
+from haloband.planner.ranges import Span
+from haloband.workers import runner
+from haloband.workers.formats.places import locate
+from haloband.workers.formats.source import open_source
+from haloband.workers.formats.tiff import segments, write
+from tests.workers.formats.helpers import BLUR, COPY, as_read, gdal, noise, write_geotiff
+
+TYPES = ["bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
+TYPES += ["float16", "float32", "float64", "complex64"]
+
+
+def assert_reads_as(path, array, axes, **options):
+    """Whole, through bands, and in boxes that fall across chunks in any order."""
+    hb.run(path, path.with_name("out.npy"), BLUR, axes=axes, bands=5, overwrite=True, **options)
+    np.testing.assert_array_equal(np.load(path.with_name("out.npy")), BLUR(array, axes=axes))
+    source = open_source(locate(path), parse_options({"axes": axes, **options}), None)
+    image, reader = source.image, pickle.loads(pickle.dumps(source)).reader()
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        first = int(rng.integers(image.frames))
+        ends = (
+            sorted(rng.choice(n + 1, 2, replace=False).tolist())
+            for n in (image.height, image.width)
+        )
+        box = Box(Span(first, first + 1), *(Span(*pair) for pair in ends))
+        np.testing.assert_array_equal(reader.read(box), image.arrange(array)[image.select(box)])
+    reader.close()
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("dtype", ["<u2", ">f4"])
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [((70, 900), "YX"), ((40, 50, 3), "YXC"), ((2, 3, 2, 30, 41), "TCZYX"), ((30, 20, 400), "XYN")],
+)
+def test_npy(shape, axes, dtype, order, tmp_path):
+    array = np.asarray(noise(shape, dtype), order=order)
+    np.save(tmp_path / "in.npy", array)
+    assert_reads_as(tmp_path / "in.npy", array, axes)
+
+
+@pytest.mark.parametrize("planar", ["contig", "separate"])
+@pytest.mark.parametrize("layout", [{"tile": (16, 32)}, {"rowsperstrip": 7}, {"rowsperstrip": 99}])
+@pytest.mark.parametrize(
+    "codec",
+    [
+        {},
+        {"byteorder": ">", "bigtiff": True},
+        {"compression": "zlib", "predictor": True, "byteorder": ">"},
+        {"compression": "lzw"},
+        {"compression": "packbits"},
+        {"compression": "zstd"},
+        {"compression": "lerc"},
+    ],
+)
+def test_tiff(codec, layout, planar, tmp_path):
+    shape, axes = ((2, 50, 70, 3), "TYXC") if planar == "contig" else ((2, 3, 50, 70), "TCYX")
+    array, path = noise(shape, "uint16"), tmp_path / "in.tif"
+    tifffile.imwrite(path, array, photometric="rgb", planarconfig=planar, **layout, **codec)
+    assert_reads_as(path, array, axes)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"imagej": True, "truncate": True},
+        {"ome": True, "compression": "zlib"},
+        {"metadata": None},
+        {"volumetric": True, "tile": (2, 16, 16)},
+        {"bitspersample": 12},
+        {"compression": "jpeg2000", "tile": (32, 32)},
+    ],
+)
+def test_tiff_stacks(settings, tmp_path):
+    array = noise((5, 40, 50), "uint16")
+    tifffile.imwrite(tmp_path / "in.tif", array, **settings)
+    assert_reads_as(tmp_path / "in.tif", array, "ZYX")
+
+
+def test_sparse_tiles_hold_nodata(tmp_path):
+    planes = np.full((1, 64, 64), -1, "int16")
+    planes[:, :16, :16] = 7
+    path = write_geotiff(
+        tmp_path / "in.tif",
+        planes,
+        nodata=-1,
+        tiled=True,
+        blockxsize=16,
+        blockysize=16,
+        sparse_ok=True,
+    )
+    with tifffile.TiffFile(path) as file:
+        assert 0 in file.pages.first.databytecounts
+    np.testing.assert_array_equal(as_read(path), np.where(planes[0] < 0, np.nan, 7))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"compressors": None},
+        {
+            "compressors": zarr.codecs.GzipCodec(),
+            "serializer": zarr.codecs.BytesCodec(endian="big"),
+        },
+        {"compressors": [zarr.codecs.BloscCodec(), zarr.codecs.Crc32cCodec()]},
+        {"filters": [zarr.codecs.TransposeCodec(order=(2, 1, 0))]},
+        {"shards": (4, 32, 48)},
+        {"zarr_format": 2, "compressors": numcodecs.Blosc("lz4"), "fill_value": None},
+        {"zarr_format": 2, "compressors": numcodecs.Zlib(), "dtype": ">u2"},
+        {"zarr_format": 2, "order": "F"},
+        {"zarr_format": 2, "filters": [numcodecs.Delta("<u2")]},
+    ],
+)
+def test_zarr(settings, tmp_path):
+    array = noise((5, 50, 70), "uint16")
+    array[:2, :16, :24] = 0
+    settings = {"shape": array.shape, "dtype": "u2", "chunks": (2, 16, 24)} | settings
+    zarr.create_array(tmp_path / "in.zarr", **settings)[...] = array
+    assert_reads_as(tmp_path / "in.zarr", array, "TYX")
+
+
+def test_zipped_zarr(tmp_path):
+    array = noise((50, 70))
+    zarr.create_array(tmp_path / "in.zarr", data=array, chunks=(16, 16))
+    shutil.make_archive(tmp_path / "in.zarr", "zip", tmp_path / "in.zarr")
+    assert_reads_as(tmp_path / "in.zarr.zip", array, "YX")
+
+
+@pytest.mark.parametrize("kind", ["plain", "tiled", "gzipped"])
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16", "uint16", "uint32", "float32"])
+def test_fits(dtype, kind, tmp_path):
+    array, path = noise((3, 40, 50), dtype), tmp_path / "in.fits"
+    tiles = {"compression_type": "GZIP_2", "quantize_level": 0, "tile_shape": (1, 16, 20)}
+    hdu = fits.CompImageHDU(array, **tiles) if kind == "tiled" else fits.ImageHDU(array)
+    fits.HDUList([fits.PrimaryHDU(), hdu]).writeto(path)
+    if kind == "gzipped":
+        path.write_bytes(gzip.compress(path.read_bytes()))
+    assert_reads_as(path, array, "ZYX", nodata="none")
+
+
+@pytest.mark.parametrize(("mode", "bits"), [("1", 1), ("P", 2), ("L", 8), ("RGB", 8)])
+def test_png(mode, bits, tmp_path):
+    picture = Image.fromarray(noise((30, 45, 3)) * 2)
+    picture = picture.quantize(4) if mode == "P" else picture.convert(mode)
+    picture.save(tmp_path / "in.png", bits=bits)
+    array = np.asarray(picture.convert("RGB" if mode in ("P", "RGB") else "L"))
+    assert_reads_as(tmp_path / "in.png", array, "YXC"[: array.ndim])
+
+
+def read_with_gdal(path):
+    with gdal(path) as made:
+        return made.read(1)
+
+
+READERS = {
+    "out.npy": np.load,
+    "out.tif": tifffile.imread,
+    "out.zarr": lambda path: zarr.open_array(path)[...],
+    "out.fits": fits.getdata,
+    "out.fits.fz": fits.getdata,
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+@pytest.mark.parametrize("dtype", TYPES)
+def test_every_type_is_written_exactly(dtype, name, tmp_path):
+    array = noise((37, 45), dtype)
+    np.save(tmp_path / "in.npy", array)
+    if "fits" in name and dtype in ("float16", "complex64"):
+        with pytest.raises(hb.RefusedError, match=f"no {dtype} samples; set dtype"):
+            hb.run(tmp_path / "in.npy", tmp_path / name, COPY, dtype="same")
+        return
+    hb.run(tmp_path / "in.npy", tmp_path / name, COPY, dtype="same", bands=3)
+    np.testing.assert_array_equal(READERS[name](tmp_path / name), array)
+    np.testing.assert_array_equal(as_read(tmp_path / name, dtype=dtype, nodata="none"), array)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int16", "float32"])
+@pytest.mark.parametrize("codec", ["none", "deflate:9", "zstd", "lzw", "packbits", "lzma"])
+def test_gdal_reads_every_tiff_codec(codec, dtype, tmp_path):
+    array = noise((37, 45), dtype)
+    np.save(tmp_path / "in.npy", array)
+    hb.run(
+        tmp_path / "in.npy", tmp_path / "out.tif", COPY, dtype="same", compression=codec, chunks=16
+    )
+    np.testing.assert_array_equal(read_with_gdal(tmp_path / "out.tif"), array)
+
+
+@pytest.mark.parametrize("format", ["zarr2", "zarr3"])
+@pytest.mark.parametrize("codec", ["none", "blosc:5", "zstd", "gzip"])
+def test_zarr_reads_every_codec(codec, format, tmp_path):
+    array = noise((37, 45), "int16")
+    np.save(tmp_path / "in.npy", array)
+    options = {"compression": codec, "chunks": (10, 20), "format": format, "dtype": "same"}
+    hb.run(tmp_path / "in.npy", tmp_path / "out", COPY, **options)
+    made = zarr.open_array(tmp_path / "out")
+    assert (made.chunks, made.metadata.zarr_format) == ((10, 20), int(format[-1]))
+    np.testing.assert_array_equal(made[...], array)
+
+
+@pytest.mark.parametrize(
+    "format", ["npy", "tiff", "ome-tiff", "imagej", "zarr", "ome-zarr", "fits"]
+)
+@pytest.mark.parametrize("axes", ["YXC", "CYX", "XY", "NYXC", "CZTYX", "YCXT"])
+def test_any_axis_order_reaches_any_target(axes, format, tmp_path):
+    """Some formats have an order of their own. No two axes here are equally long."""
+    sizes = {"Y": 37, "X": 45, "C": 3, "N": 2, "T": 4, "Z": 2}
+    array = noise([sizes[name] for name in axes], "uint16")
+    np.save(tmp_path / "in.npy", array)
+    hb.run(tmp_path / "in.npy", tmp_path / "out", BLUR, axes=axes, format=format, bands=4)
+    expected = BLUR(array, axes=axes)
+    order = sorted(range(len(axes)), key=lambda axis: -expected.shape[axis])
+    read = READERS.get(f"out.{format.removeprefix('ome-')}", tifffile.imread)
+    made = read(tmp_path / ("out/0" if format == "ome-zarr" else "out"))
+    if format in ("npy", "zarr") or (format == "tiff" and axes in ("YXC", "CYX", "NYXC")):
+        assert made.shape == expected.shape
+    by_length = made.transpose(sorted(range(made.ndim), key=lambda axis: -made.shape[axis]))
+    np.testing.assert_array_equal(by_length, expected.transpose(order))
+
+
+@pytest.mark.parametrize(
+    "options", [{"chunks": 32}, {"chunks": 16, "shards": (64, 32)}, {"shards": 64}]
+)
+def test_bands_thinner_than_chunks_lose_no_rows(options, tmp_path):
+    array = noise((100, 70))
+    np.save(tmp_path / "in.npy", array)
+    for bands in (7, 100):
+        hb.run(tmp_path / "in.npy", tmp_path / f"{bands}.zarr", BLUR, bands=bands, **options)
+        made = zarr.open_array(tmp_path / f"{bands}.zarr")
+        assert (made.shards is None) == ("shards" not in options)
+        np.testing.assert_array_equal(made[...], BLUR(array))
+
+
+@pytest.mark.parametrize("name", ["out.tif", "out.cog.tif", "out.zarr", "out.npy", "out.fits"])
+def test_column_blocks_and_wrapped_borders(name, tmp_path):
+    array = noise((300, 9000), "float32")
+    tifffile.imwrite(tmp_path / "in.tif", array, tile=(48, 48))
+    chunks = {"chunks": 128} if name.endswith(("tif", "zarr")) else {}
+    for steps, memory in (["gaussian:sigma=3"], "9MiB"), (["box:size=5,mode=wrap"], None):
+        options = {"memory": memory, "overwrite": True, **chunks}
+        plan = hb.plan(tmp_path / "in.tif", steps, target=name, **options)
+        assert not memory or plan.phases[-1].strip[2] < 9000 or not chunks
+        hb.run(tmp_path / "in.tif", tmp_path / name, steps, **options)
+        made = READERS[name.replace(".cog", "")](tmp_path / name)
+        np.testing.assert_array_equal(made, hb.Pipeline(steps)(array))
+
+
+@pytest.mark.parametrize("format", ["tiff", "cog"])
+def test_a_tiff_past_the_classic_limit_becomes_bigtiff(format, tmp_path, monkeypatch):
+    array = noise((300, 300), "uint16")
+    np.save(tmp_path / "in.npy", array)
+    for limit in (1 << 32, 50_000):
+        monkeypatch.setattr(write, "CLASSIC_LIMIT", limit)
+        hb.run(tmp_path / "in.npy", tmp_path / f"{limit}.tif", BLUR, format=format)
+        with tifffile.TiffFile(tmp_path / f"{limit}.tif") as file:
+            assert file.is_bigtiff == (limit == 50_000)
+        np.testing.assert_array_equal(read_with_gdal(tmp_path / f"{limit}.tif"), BLUR(array))
+
+
+def test_parts_come_in_any_order_from_several_writers_and_twice(tmp_path):
+    array = noise((64, 64))
+    np.save(tmp_path / "in.npy", array)
+    for name in ("out.tif", "out.zarr", "out.npy"):
+        options = parse_options({"dtype": "same", "chunks": None if "npy" in name else 32})
+        target = runner.prepare(tmp_path / "in.npy", tmp_path / name, (), options).passes[0].target
+        target.prepare()
+        writers = [pickle.loads(pickle.dumps(target)).writer() for _ in range(2)]
+        for number, (y, x) in enumerate(itertools.product((32, 0), (32, 0))):
+            box = Box(Span(0, 1), Span(y, y + 32), Span(x, x + 32))
+            for writer in writers[number % 2 :]:
+                pixels = writer.buffer(box)
+                pixels[...] = array[y : y + 32, x : x + 32]
+                receipt = writer.write(box, pixels)
+            target.accept(box, pickle.loads(pickle.dumps(receipt)))
+        for writer in writers:
+            writer.close()
+        assert not (tmp_path / name).exists()
+        target.publish()
+        np.testing.assert_array_equal(READERS[name](tmp_path / name), array)
+
+
+@pytest.mark.parametrize(
+    "layout", [{"tile": (64, 64)}, {"rowsperstrip": 1}, {"rowsperstrip": 2048}]
+)
+def test_each_chunk_is_decoded_once(layout, tmp_path, monkeypatch):
+    tifffile.imwrite(tmp_path / "in.tif", noise((2048, 1024)), compression="zstd", **layout)
+    decoded, original = [], segments.Segments._decoded
+
+    def counted(self, page, places):
+        decoded.extend(places)
+        return original(self, page, places)
+
+    monkeypatch.setattr(segments.Segments, "_decoded", counted)
+    whole = layout.get("rowsperstrip") == 2048
+    hb.run(tmp_path / "in.tif", tmp_path / "out.tif", BLUR, bands=16, workers=1 + whole, chunks=64)
+    assert len(decoded) == len(set(decoded))
+
+
+def test_a_png_is_decoded_once_and_counted_in_the_plan(tmp_path, monkeypatch):
+    (tmp_path / "in.png").write_bytes(imagecodecs.png_encode(np.zeros((3000, 3000), "u2")))
+    calls, decode = [], imagecodecs.png_decode
+    monkeypatch.setattr(imagecodecs, "png_decode", lambda data: calls.append(1) or decode(data))
+    assert hb.plan(tmp_path / "in.png", BLUR).peak_memory > 18e6
+    with pytest.raises(hb.RefusedError, match=r"needs \d+.*MiB.*allows 10MiB"):
+        hb.plan(tmp_path / "in.png", BLUR, memory="10MiB")
+    assert not calls
+    hb.run(tmp_path / "in.png", tmp_path / "out.npy", BLUR, dtype="uint8", bands=8, workers=2)
+    assert len(calls) == 1
+
+
+def test_a_source_is_known_by_its_content(tmp_path):
+    data = io.BytesIO()
+    Image.fromarray(noise((9, 9))).save(data, "png")
+    (tmp_path / "misnamed.jpg").write_bytes(data.getvalue())
+    np.testing.assert_array_equal(as_read(tmp_path / "misnamed.jpg"), noise((9, 9)))
+
+
+def test_strips_take_whole_chunks_of_frames(tmp_path):
+    zarr.create_array(tmp_path / "in.zarr", shape=(64, 2048, 2048), chunks=(16, 64, 64), dtype="u1")
+    assert hb.plan(tmp_path / "in.zarr", BLUR, axes="ZYX").phases[-1].strip[0] % 16 == 0
