@@ -14,7 +14,7 @@ import numpy as np
 from haloband.planner.image import Array, Storage
 from haloband.workers.formats.places import Blob
 from haloband.workers.formats.stored import Index, Stored, shape_of
-from haloband.workers.formats.target import FileTarget, Request, Sink
+from haloband.workers.formats.target import BUFFER_COPIES, FileTarget, Request, Sink
 
 SHORT_RUN = 1024
 """Last axes of up to this many bytes are read whole, which is faster than picking from them."""
@@ -105,7 +105,7 @@ class RawTarget(FileTarget):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self.axes = request.image.axes
-        self.storage = Storage(rate=WRITE_RATE)
+        self.storage = Storage(copies=BUFFER_COPIES, rate=WRITE_RATE)
 
     def encode(self, pixels: Array) -> Array:
         """Samples as the file holds them, as wide as they were. May change `pixels`."""

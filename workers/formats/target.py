@@ -22,6 +22,8 @@ SMALLEST_LEVEL = 256
 """Overviews are added until one is no larger than this."""
 CHUNK_BYTES = 4 << 20
 """By default, chunks of many channels shrink to about this."""
+BUFFER_COPIES = 1.5
+"""A strip's buffer, and what the allocator keeps of those freed before it."""
 MAX_CHUNK_BYTES = 1 << 30
 MAX_CHUNKS = 1 << 26
 BEST_RATIO = 1000

@@ -16,7 +16,7 @@ from haloband.planner.image import Array, Box, Storage
 from haloband.workers.formats.places import LocalBlob, sync
 from haloband.workers.formats.raw import OpenFile, as_bytes, start_flush, write_at
 from haloband.workers.formats.stored import Index, Stored, locate_box
-from haloband.workers.formats.target import FileTarget, Request, Sink
+from haloband.workers.formats.target import BUFFER_COPIES, FileTarget, Request, Sink
 from haloband.workers.formats.tiff.layout import Layout, choose_layout
 from haloband.workers.formats.tiff.segments import Segments
 
@@ -99,7 +99,7 @@ class TiffTarget(FileTarget):
         self.compressed = self.layout.compression != COMPRESSION.NONE
         segments = sum(math.prod(self.layout.grid(level)) for level in range(len(self.levels)))
         resident = 4 * self._tile_bytes + 3 * BATCH_BYTES + HEADER_COPIES * segments
-        self.storage = Storage(self.layout.chunk, resident=resident, rate=ENCODE_RATE)
+        self.storage = Storage(self.layout.chunk, BUFFER_COPIES, resident, ENCODE_RATE)
         self._extents: list[Array] = []
         """By level: the offset and size of each segment. Only the driver has them."""
 

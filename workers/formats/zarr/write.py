@@ -14,7 +14,7 @@ from zarr.codecs import BloscCodec, GzipCodec, ZstdCodec
 from haloband.planner.image import Array, Storage
 from haloband.workers.formats.places import LocalPlace, sync
 from haloband.workers.formats.stored import Index, Stored, cells, microscopy_axes
-from haloband.workers.formats.target import FileTarget, Request, Sink
+from haloband.workers.formats.target import BUFFER_COPIES, FileTarget, Request, Sink
 from haloband.workers.formats.zarr import attributes, ome
 from haloband.workers.formats.zarr.arrays import ChunkFiles, as_stored, in_flight, quietly
 
@@ -86,10 +86,10 @@ class ZarrTarget(FileTarget):
         unit = math.prod(self._along((rows, columns))) * image.dtype.itemsize
         if self._shard:
             # zarr encodes all of a strip's shards at once.
-            self.storage = Storage((rows, columns), copies=5, rate=WRITE_RATE)
+            self.storage = Storage((rows, columns), copies=4 + BUFFER_COPIES, rate=WRITE_RATE)
         else:
             busy = 1 if isinstance(request.place, LocalPlace) else in_flight()
-            self.storage = Storage((rows, columns), resident=3 * unit * busy, rate=WRITE_RATE)
+            self.storage = Storage((rows, columns), BUFFER_COPIES, 3 * unit * busy, WRITE_RATE)
 
     def _along(self, plane: tuple[int, ...]) -> tuple[int, ...]:
         """A chunk's size along every axis: one frame, and one channel unless they interleave."""
