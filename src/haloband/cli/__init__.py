@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from haloband.cli import batch, info, plan, run
+from haloband.cli import batch, info, plan, run, serve
 from haloband.planner.errors import HalobandError, RefusedError
 
 FAILED, REFUSED = 1, 2
@@ -24,6 +24,7 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(plan.plan)
 app.command()(batch.batch)
+app.command()(serve.serve)
 app.command()(info.info)
 
 

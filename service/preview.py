@@ -1,0 +1,92 @@
+"""PNG thumbnails of images of any size, in bounded memory."""
+
+import io
+import itertools
+import math
+from contextlib import closing
+
+import numpy as np
+from PIL import Image as Pillow
+
+from haloband.planner.image import Array, Box
+from haloband.planner.ranges import Span, ceil_to
+from haloband.planner.recipe import marker
+from haloband.workers.formats.source import StoredSource
+
+SIDE = 768
+"""Of the longer side, at most."""
+SAMPLES = 2
+"""Samples along each axis that are averaged into a pixel."""
+BOX_BYTES = 16 << 20
+TAILS = (0.5, 99.5)
+"""The percentiles that become black and white."""
+
+
+def thumbnail(source: StoredSource, *, eight_bit: bool = False) -> bytes:
+    """The first frame, in grey or by its first three channels. Missing samples are transparent.
+
+    Unless they are 8-bit, values are stretched to fill the range.
+    """
+    image, alpha = source.image, source.meaning.alpha
+    colors = [channel for channel in range(image.channels) if channel != alpha]
+    colors = colors[:3] if len(colors) >= 3 else colors[:1]
+    samples = _sample(source, colors + ([] if alpha is None else [alpha]))
+    missing = ~np.isfinite(samples)
+    eight_bit = eight_bit or source.own_dtype == np.uint8
+    shades = samples[..., : len(colors)]
+    if source.meaning.color == "cmyk":
+        shades = -shades
+    low, high = _window(shades[~missing[..., : len(colors)]], eight_bit)
+    with np.errstate(all="ignore"):
+        shades = (shades / 2 - low / 2) / (high / 2 - low / 2)
+        opacity = 1.0 - missing[..., : len(colors)].all(axis=-1, keepdims=True)
+        if alpha is not None:
+            opacity *= samples[..., -1:] / (
+                255 if eight_bit else np.nanmax(samples[..., -1], initial=1)
+            )
+    planes = np.nan_to_num(np.concatenate([shades, opacity], axis=-1)).clip(0, 1)
+    picture = Pillow.fromarray(np.rint(255 * planes).astype(np.uint8))
+    picture.thumbnail((SIDE, SIDE), Pillow.Resampling.BOX)
+    encoded = io.BytesIO()
+    picture.save(encoded, "png", compress_level=1)
+    return encoded.getvalue()
+
+
+def _window(values: Array, eight_bit: bool) -> tuple[float, float]:
+    if not values.size:
+        return 0, 1
+    least, most = float(values.min()), float(values.max())
+    # Eight-bit values that are all this dark are labels.
+    if eight_bit and least >= 0 and most > 32:
+        return 0, 255
+    low, high = map(float, np.percentile(values, TAILS, method="nearest"))
+    return (low, high) if low < high else (least, most) if least < most else (least - 1, most + 1)
+
+
+def _sample(source: StoredSource, channels: list[int]) -> Array:
+    """A grid of samples as (rows, columns, channels), with NaN for those that are missing."""
+    image, (tall, wide) = source.image, source.storage.chunk
+    shrink = max(1, max(image.height, image.width) / (SAMPLES * SIDE))
+    rows, columns = (
+        ((np.arange(count := math.ceil(length / shrink)) + 0.5) * length / count).astype(int)
+        for length in (image.height, image.width)
+    )
+    width = ceil_to(max(1, BOX_BYTES // (tall * image.channels * image.dtype.itemsize)), wide)
+    samples, nodata = np.empty((len(rows), len(columns), len(channels))), marker(image)
+    with closing(source.reader()) as reader:
+        for down, across in itertools.product(_runs(rows, tall), _runs(columns, width)):
+            ys, xs = rows[down], columns[across]
+            spans = (Span(int(at[0]), int(at[-1]) + 1) for at in (ys, xs))
+            pixels = reader.read(Box(Span(0, 1), *spans))[0]
+            picked = pixels[np.ix_(channels, ys - ys[0], xs - xs[0])].transpose(1, 2, 0)
+            values = np.abs(picked) if picked.dtype.kind == "c" else picked
+            samples[down, across] = (
+                values if nodata is None else np.where(picked == nodata, np.nan, values)
+            )
+    return samples
+
+
+def _runs(positions: Array, size: int) -> list[slice]:
+    """The runs of `positions` that lie in one block of `size`."""
+    edges = [0, *(np.flatnonzero(np.diff(positions // size)) + 1).tolist(), len(positions)]
+    return list(itertools.starmap(slice, itertools.pairwise(edges)))

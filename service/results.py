@@ -1,0 +1,42 @@
+"""How a result travels: as one file, with a name and a media type."""
+
+import zipfile
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+
+from haloband.workers.formats.table import FORMATS
+
+MEDIA_TYPES = {
+    "tiff": "image/tiff",
+    "png": "image/png",
+    "jpeg": "image/jpeg",
+    "fits": "application/fits",
+    "zarr": "application/zip",
+}
+OTHER = "application/octet-stream"
+
+
+def is_store(format: str) -> bool:
+    return FORMATS[format].module == "zarr"
+
+
+def media_type(format: str) -> str:
+    return MEDIA_TYPES.get(FORMATS[format].module, OTHER)
+
+
+def result_name(source: str, format: str) -> str:
+    """A name that is safe in a header and in any folder."""
+    stem = PurePosixPath(source.replace("\\", "/")).name.partition(".")[0]
+    stem = "".join(c if c.isalnum() or c in " -_" else "_" for c in stem[:60]).strip()
+    suffixes = FORMATS[format].suffixes or FORMATS[FORMATS[format].module].suffixes
+    suffix = next((each for each in suffixes if each.endswith(".tif")), suffixes[0])
+    return f"{stem or 'image'}-result{suffix}{'.zip' * is_store(format)}"
+
+
+def pack(store: Path, archive: Path, check: Callable[[], None] = lambda: None) -> None:
+    """Zips a Zarr store, whose chunks are already compressed. `check` may raise between files."""
+    with zipfile.ZipFile(archive, "w", strict_timestamps=False) as zipped:
+        for path in store.rglob("*"):
+            check()
+            if path.is_file():
+                zipped.write(path, path.relative_to(store))
