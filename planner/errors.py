@@ -3,7 +3,8 @@
 HalobandError
 ├── RefusedError      the request cannot run as given; nothing was changed
 └── JobError          the job started and did not finish; nothing was published
-    └── CancelledError
+    ├── CancelledError
+    └── ClusterError
 """
 
 from pydantic import ValidationError
@@ -23,6 +24,10 @@ class JobError(HalobandError):
 
 class CancelledError(JobError):
     """The job was stopped on request."""
+
+
+class ClusterError(JobError):
+    """The cluster failed, not the job. Running the job again resumes it."""
 
 
 def refusal(subject: str, error: ValidationError) -> RefusedError:

@@ -1,7 +1,7 @@
 """Who runs which strip. Ownership is a lease, which moves to whichever worker is idle."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Generic, TypeVar
 
@@ -52,5 +52,8 @@ class Shares(Generic[T]):
 class Leases(Shares[Strip]):
     """The strips of one phase."""
 
-    def __init__(self, plan: Plan, phase: Phase) -> None:
-        super().__init__([plan.strips(phase, band) for band in range(plan.bands)], plan.workers)
+    def __init__(
+        self, plan: Plan, phase: Phase, wanted: Callable[[Strip], bool] | None = None
+    ) -> None:
+        runs: list[Sequence[Strip]] = [plan.strips(phase, band) for band in range(plan.bands)]
+        super().__init__([[*filter(wanted, run)] for run in runs] if wanted else runs, plan.workers)

@@ -8,18 +8,18 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from importlib.metadata import version
 from typing import Any
 
 import ray
 
-from haloband.planner.errors import HalobandError
+from haloband.planner.errors import HalobandError, RefusedError
 from haloband.planner.image import Box
 from haloband.workers.cluster.parcels import Parcel, pack
 from haloband.workers.cluster.work import Hello, Outcome, as_job_error
 from haloband.workers.cpu.engine import arena
 from haloband.workers.cpu.unit import host_unit
 from haloband.workers.gauge import Gauge
+from haloband.workers.resume.key import product_version
 
 GROUPS = {"halos": 2, "pulse": 1}
 """Threads apart from those of leases, so that a busy actor still answers."""
@@ -27,13 +27,18 @@ CONCURRENCY = 32
 
 
 class Job:
-    def __init__(self) -> None:
+    """One job on this actor."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.desk: Any = None
         self.edition = -1
         """Of the last briefing."""
         self.closing = False
         self.turn = threading.Lock()
         """Held by the lease that is being computed."""
+        self.syncing = threading.Lock()
+        """One sync may take over the parts of another, which must then wait for it."""
         self.changed = threading.Condition()
         self.users = 0
         self.gauge = Gauge()
@@ -58,39 +63,50 @@ class Job:
         except Exception as error:
             failure = as_job_error(error)
         try:
-            self.timed(self.desk.sync)
+            with self.syncing:
+                self.timed(self.desk.sync)
         except Exception as error:
             return Outcome([], 0.0, as_job_error(error))
         return Outcome(results, seconds, failure)
 
-    def timed(self, step: Any, *arguments: Any) -> Any:
+    def beat(self) -> None:
         self.since[threading.get_ident()] = time.monotonic()
+
+    def timed(self, step: Any, *arguments: Any) -> Any:
+        self.beat()
         try:
             return step(*arguments)
         finally:
             del self.since[threading.get_ident()]
 
 
-_ENDED = Job()
+_ENDED = Job("")
 _ENDED.closing = True
 
 
 class Worker:
     """Calls arrive in any order and on several threads."""
 
-    def __init__(self) -> None:
+    def __init__(self, vector_unit: str) -> None:
+        """Every node runs the driver's leaves, so a mixed cluster still gives one set of bits."""
+        os.environ["HALOBAND_VECTOR_UNIT"] = vector_unit
+        host_unit.cache_clear()
         self._jobs: dict[str, Job] = {}
         self._computer = ThreadPoolExecutor(1, "haloband")
 
     def hello(self) -> Hello:
         node = ray.get_runtime_context().get_node_id()
-        return Hello(node, socket.gethostname(), os.getpid(), version("haloband"), host_unit().name)
+        try:
+            fits = bool(host_unit())
+        except RefusedError:
+            fits = False
+        return Hello(node, socket.gethostname(), os.getpid(), product_version(), fits)
 
     def open(self, name: str, work: bytes) -> HalobandError | None:
-        job = self._jobs[name] = Job()
+        job = self._jobs[name] = Job(name)
         try:
             job.stack.enter_context(job.gauge)
-            job.desk = job.timed(lambda: pickle.loads(work).open(name))
+            job.desk = job.timed(lambda: pickle.loads(work).open(job))
             job.stack.callback(job.desk.close)
         except Exception as error:
             job.stack.close()

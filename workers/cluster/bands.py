@@ -4,6 +4,7 @@ import functools
 import pickle
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,12 @@ from haloband.workers.cluster.crew import Crew, Member
 from haloband.workers.cluster.dealer import Dealer
 from haloband.workers.cluster.halos import ActorNeighbours, Directory, Holding
 from haloband.workers.cluster.pool import Pool
+from haloband.workers.cluster.sight import Sights, require_seen, sights
+from haloband.workers.cluster.work import Host
 from haloband.workers.executor import Done, Ledger
 from haloband.workers.formats.arrays import ArrayImage
 from haloband.workers.formats.protocol import Source
-from haloband.workers.leases import Leases
+from haloband.workers.resume.claims import writing
 
 _plan = functools.lru_cache(2)(pickle.loads)
 """A plan that comes again keeps its programs and packed weights."""
@@ -33,19 +36,25 @@ class BandWork:
     source: Any
     target: Any
     silence: float
+    counts: bool
+    sights: Sights
+    fence: Path | None
 
-    def open(self, job: str) -> "BandDesk":
-        return BandDesk(job, self)
+    def open(self, host: Host) -> "BandDesk":
+        require_seen(self.sights)
+        return BandDesk(host.name, self)
 
 
 class BandDesk:
     def __init__(self, job: str, work: BandWork) -> None:
         plan: Plan = _plan(work.plan)
         with ExitStack() as stack:
+            if work.fence:
+                stack.enter_context(writing(work.fence))
             reader = stack.enter_context(closing(work.source.reader()))
             self._writer = stack.enter_context(closing(work.target.writer()))
             self._neighbours = ActorNeighbours(job, plan, work.silence, self.rows)
-            self._band = Band(plan, reader, self._writer, self._neighbours)
+            self._band = Band(plan, reader, self._writer, self._neighbours, counts=work.counts)
             self._stack = stack.pop_all()
 
     def brief(self, news: Directory) -> None:
@@ -82,7 +91,7 @@ class BandDealer(Dealer[Strip]):
     def run(self) -> None:
         plan = self._ledger.plan
         for phase in plan.phases:
-            leases = Leases(plan, phase)
+            leases = self._ledger.leases(phase)
             self.crew.usual = plan.seconds * plan.workers / max(leases.left, 1)
             self.deal(leases)
             if self._finished:
@@ -99,22 +108,23 @@ class BandDealer(Dealer[Strip]):
         if stage != ledger.plan.phases[-1].stage:
             self._finished.append((box, member.actor.name))
         elif isinstance(ledger.target, ArrayImage):
-            ledger.target.buffer(box)[...] = result.receipt
+            ledger.target.buffer(box)[...] = result.receipt.pixels
         ledger.accept(result)
 
 
 def run_bands(pool: Pool, source: Source, ledger: Ledger) -> None:
-    plan, target = ledger.plan, ledger.target
-    work = BandWork(
-        pickle.dumps(plan),
-        StoredArray.of(source) if isinstance(source, ArrayImage) else source,
-        ReturnedArray(target.image) if isinstance(target, ArrayImage) else target,
-        deadlines.silence(),
-    )
-    crew = Crew(pool, work, plan.workers, ledger.vector_unit)
+    plan, target, journal = ledger.plan, ledger.target, ledger.journal
+    fence = journal.fence if journal else None
+    seen = sights(journal.paths if journal else ())
+    if fence:
+        seen[fence] = str(fence.parent.parent), fence.stat().st_size
+    ends: tuple[Any, Any] = source, target
+    if isinstance(target, ArrayImage):
+        ends = StoredArray.of(source), ReturnedArray(target.image)
+    work = BandWork(pickle.dumps(plan), *ends, deadlines.silence(), ledger.counts, seen, fence)
+    crew = Crew(pool, work, plan.workers)
     with crew.working():
         dealer = BandDealer(crew, ledger)
         dealer.run()
     ledger.retries += dealer.retries
-    ledger.vector_unit, ledger.workers = crew.vector_unit, crew.largest
-    ledger.peak_memory = crew.peak_memory
+    ledger.workers, ledger.peak_memory = crew.largest, crew.peak_memory

@@ -1,6 +1,7 @@
 """The actors of one job: hiring them, hearing from them, and replacing those that fail."""
 
 import itertools
+import logging
 import queue
 import secrets
 import time
@@ -8,17 +9,18 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
-from importlib.metadata import version
+from functools import partial
 from typing import Any
 
 import ray
 from ray import cloudpickle
 
-from haloband.planner.errors import HalobandError, JobError
+from haloband.planner.errors import ClusterError, HalobandError, RefusedError
 from haloband.workers.cluster import deadlines
 from haloband.workers.cluster.pool import Actor, Pool
 from haloband.workers.cluster.work import INLINE_BYTES, Hello, Work
+from haloband.workers.cpu.unit import host_unit
+from haloband.workers.resume.key import product_version
 
 TICK = 0.1
 """Seconds between looks at deadlines and for cancellation."""
@@ -57,11 +59,9 @@ def shared(value: Any) -> Any:
 class Crew:
     """Everything happens on the job's own thread, in `turn`."""
 
-    def __init__(self, pool: Pool, work: Work, size: int, vector_unit: str = "") -> None:
+    def __init__(self, pool: Pool, work: Work, size: int) -> None:
         self.name = secrets.token_hex(8)
         self.members: list[Member] = []
-        self.vector_unit = vector_unit
-        """Actors of another kind are left out, since their results may differ in the last bit."""
         self.usual = 0.0
         """The most seconds that an item is expected to take."""
         self.changes = 0
@@ -75,7 +75,8 @@ class Crew:
         self.silence = deadlines.silence()
         self._pool, self._work, self._size = pool, shared(work), size
         self._replies: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._unfit: dict[Actor, str] = {}
+        self._unfit: set[Actor] = set()
+        """Held to the end, so that their replacements start on other nodes."""
         self._looked = self._reviewed = self._began = time.monotonic()
         self._failed_starts, self._patience = 0, 1
         self._closing = self._mustered = False
@@ -151,7 +152,7 @@ class Crew:
     def _hire(self) -> None:
         held = {member.actor for member in self.members if not member.actor.guest}
         if len(held) < self._size:
-            for actor in self._pool.hire(self._size - len(held), held | set(self._unfit)):
+            for actor in self._pool.hire(self._size - len(held), held | self._unfit):
                 self._add(actor)
 
     def _add(self, actor: Actor) -> None:
@@ -160,35 +161,41 @@ class Crew:
         self._expect(member, actor.hello, partial(self._greet, member))
 
     def _greet(self, member: Member, hello: Hello) -> None:
-        self.vector_unit = self.vector_unit or hello.vector_unit
-        if hello.version != _version():
-            raise JobError(
-                f"node {hello.host} has haloband {hello.version} and the driver has {_version()}: "
-                "install one version everywhere"
-            )
-        if hello.vector_unit != self.vector_unit:
-            self.members.remove(member)
-            self._unfit[member.actor] = hello.vector_unit
-            if member.actor.guest:
-                raise JobError(
-                    f"the job began on {self.vector_unit} processors and none is left: "
-                    "set HALOBAND_VECTOR_UNIT to one value on every node and run it again"
-                )
-            return
         member.hello = hello
-        self.call(member, partial(self._opened, member), "open", self._work)
+        if hello.version != product_version():
+            self._reject(
+                member,
+                f"node {hello.host} has haloband {hello.version} and the driver has "
+                f"{product_version()}: install one version everywhere",
+            )
+        elif not hello.fits:
+            self._reject(
+                member,
+                f"node {hello.host} cannot run the driver's {host_unit().name} leaves: "
+                "set HALOBAND_VECTOR_UNIT on the driver to a unit that every node has",
+            )
+        else:
+            self.call(member, partial(self._opened, member), "open", self._work)
 
     def _opened(self, member: Member, error: HalobandError | None) -> None:
-        assert member.hello
         member.opens += 1
         if error is None:
             member.ready, self._failed_starts = True, 0
+        elif isinstance(error, RefusedError):
+            self._reject(member, str(error))
         elif member.opens < OPEN_ATTEMPTS and not self._closing:
             self.call(member, partial(self._opened, member), "open", self._work)
         else:
             self._remove(member)
-            place = "" if self._pool.session.embedded else f"on node {member.hello.host}: "
-            raise JobError(f"{place}{error}")
+            raise error
+
+    def _reject(self, member: Member, cause: str) -> None:
+        """A node that cannot take part refuses a job at its start, and is passed over later."""
+        self.members.remove(member)
+        self._unfit.add(member.actor)
+        if not self._mustered or member.actor.guest:
+            raise RefusedError(cause)
+        logging.getLogger("haloband").warning("%s", cause)
 
     def _seat(self) -> None:
         """Members on one node sit side by side, so that few halos cross the network."""
@@ -247,7 +254,7 @@ class Crew:
 
     def _review(self) -> None:
         if not self._pool.session.alive():
-            raise JobError("the Ray cluster has gone: run the job again once it is back")
+            raise ClusterError("the Ray cluster has gone")
         if self.most > self._size and not self._closing:
             self._size = max(self._size, min(self._pool.capacity(), self.most))
 
@@ -279,13 +286,9 @@ class Crew:
             return
         self._failed_starts += not member.ready
         if self._failed_starts > FAILED_STARTS * self._size:
-            raise JobError(f"actors keep failing as they start: {cause}")
+            raise ClusterError(f"actors keep failing as they start: {cause}")
         self.on_loss(member, cause)
-
-
-@cache
-def _version() -> str:
-    return version("haloband")
+        self._hire()
 
 
 def _cause(error: BaseException) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from haloband.planner.errors import HalobandError, JobError
+from haloband.planner.errors import ClusterError, HalobandError
 from haloband.workers.cluster.crew import Crew, Member, shared
 from haloband.workers.cluster.work import Outcome
 from haloband.workers.leases import Shares
@@ -117,7 +117,9 @@ class Dealer(Generic[T]):
             self._retry(failed, self._errors, ERRORS, outcome.error)
 
     def _lost(self, member: Member, cause: str) -> None:
-        error = JobError(f"{LOSSES} actors were lost on the same work, the last because {cause}")
+        error = ClusterError(
+            f"{LOSSES} actors were lost on the same work, the last because {cause}"
+        )
         for items in member.leases:
             for item in items:
                 self._retry(item, self._losses, LOSSES, error)

@@ -14,6 +14,7 @@ from haloband.planner.image import Array, Box
 from haloband.planner.plan import Plan
 from haloband.planner.ranges import Span
 from haloband.workers.band import SOURCE, Piece
+from haloband.workers.boxes import meeting
 from haloband.workers.cluster.parcels import part_count, unpack
 from haloband.workers.leases import owner
 
@@ -75,9 +76,7 @@ class ActorNeighbours:
             yield box, None
             return
         boxes, holders = self.directory.holdings[stage]
-        wanted = np.array(box)
-        meets = ((boxes[..., 0] < wanted[:, 1]) & (boxes[..., 1] > wanted[:, 0])).all(axis=1)
-        for index in np.flatnonzero(meets).tolist():
+        for index in meeting(boxes, box):
             spans = (
                 Span(*span).overlap(b) for span, b in zip(boxes[index].tolist(), box, strict=True)
             )

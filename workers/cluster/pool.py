@@ -15,6 +15,7 @@ from haloband.workers.cluster.actor import CONCURRENCY, GROUPS, Worker
 from haloband.workers.cluster.session import Session
 from haloband.workers.cluster.work import Hello
 from haloband.workers.cores import usable_cores
+from haloband.workers.cpu.unit import host_unit
 
 PREFIX = "haloband-"
 EMBEDDED_ACTORS = 8
@@ -39,7 +40,7 @@ class Pool:
         self.session = session
         self.kept = 0
         """This many actors are never given back."""
-        self._class: Any = ray.remote(concurrency_groups=GROUPS)(Worker)  # type: ignore[call-overload]
+        self._class: Any = ray.remote(concurrency_groups=GROUPS)(Worker)
         self._lock = threading.RLock()
         self._actors: list[Actor] = []
         self._closed = threading.Event()
@@ -100,7 +101,7 @@ class Pool:
             # Otherwise a job inside a placement group would wait for that group's own CPUs.
             scheduling_strategy="DEFAULT",
             enable_task_events=False,
-        ).remote()
+        ).remote(host_unit().name)
         self._actors.append(Actor(name, handle, handle.hello.remote().future(), guest))
         return self._actors[-1]
 

@@ -165,7 +165,7 @@ def private_ray() -> Iterator[None]:
         from ray._private.node import Node
 
         # The API server's usage module makes a metadata query, even when it is disabled.
-        with mock.patch.object(Node, "start_api_server", return_value=None):
+        with mock.patch.object(Node, "start_api_server", _ignore):
             yield
 
 
@@ -184,10 +184,15 @@ def _settings(values: Mapping[str, str]) -> Iterator[None]:
     ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
     ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(LOOPBACK, sys.platform == "linux")
     try:
-        yield
+        # Ray would print pages about each lost actor on standard output, which may be JSON.
+        with mock.patch("ray._private.worker.print_to_stdstream", new=_ignore):
+            yield
     finally:
         for name, value in before.items():
             os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+
+
+def _ignore(*_: object, **__: object) -> None: ...
 
 
 def _embed(cleanup: ExitStack) -> None:
@@ -200,7 +205,8 @@ def _embed(cleanup: ExitStack) -> None:
         address="local",
         num_cpus=usable_cores(),
         object_store_memory=_store_bytes(),
-        _temp_dir=str(folder),
+        # Ray opens its own folder to every user.
+        _temp_dir=str(folder / "r"),
         # The actors stand in for this process's threads, so they get the same priority.
         _system_config={"worker_niceness": 0},
         **NODE,

@@ -26,10 +26,22 @@ class Desk(Protocol):
     def close(self) -> None: ...
 
 
+class Host(Protocol):
+    """The actor, as a desk sees it."""
+
+    name: str
+    """Of the job."""
+    closing: bool
+    """The driver has asked the job to stop."""
+
+    def beat(self) -> None:
+        """Tells the driver that a long item is not stuck."""
+
+
 class Work(Protocol):
     """A job, as it travels to each actor."""
 
-    def open(self, job: str) -> Desk: ...
+    def open(self, host: Host) -> Desk: ...
 
 
 class Hello(NamedTuple):
@@ -39,7 +51,8 @@ class Hello(NamedTuple):
     host: str
     process: int
     version: str
-    vector_unit: str
+    fits: bool
+    """Whether its processor can run the driver's leaves."""
 
 
 class Outcome(NamedTuple):

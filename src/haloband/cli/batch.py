@@ -5,7 +5,7 @@ import sys
 import time
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Final
 
 import typer
 
@@ -16,7 +16,7 @@ from haloband.planner.options import parse_options
 if TYPE_CHECKING:
     from haloband.workers.batch import Result
 
-STATES = ("succeeded", "skipped", "failed")
+STATES: Final = ("succeeded", "skipped", "failed")
 
 
 @with_options()

@@ -72,7 +72,7 @@ class Batch:
 
     @classmethod
     def from_pattern(cls, pattern: str, target: str, steps: list[str], options: Options) -> "Batch":
-        """`target` is a folder, or a name with `STEM` in it. Folders under the pattern's are kept."""
+        """`target` is a folder, or a name with `STEM` in it. Matched subfolders are kept."""
         batch = cls()
         batch.treatments.append(Treatment(read_pipeline(steps).steps, options))
         if STEM not in target and "://" not in target and Path(target).is_file():

@@ -1,0 +1,179 @@
+"""Many jobs at once. A small image goes whole to one worker, and a large one is banded over all."""
+
+import functools
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from haloband.planner.errors import ClusterError, JobError
+from haloband.planner.options import Options
+from haloband.planner.steps.base import Step
+from haloband.workers.cluster.executor import Cluster
+from haloband.workers.cluster.work import as_job_error
+from haloband.workers.executor import Executor
+from haloband.workers.formats.faults import explained
+from haloband.workers.formats.places import LocalPlace, locate
+from haloband.workers.report import Report
+from haloband.workers.resume.claims import WRITERS_SECONDS, BusyError
+from haloband.workers.resume.finished import Receipt
+from haloband.workers.resume.key import digest, job_key
+from haloband.workers.runner import prepare
+from haloband.workers.threads import Threads
+
+SMALL_SECONDS = 1.0
+"""An image that is predicted to take one worker less than this is not worth banding."""
+CROWD = 4
+CROWDED_SECONDS = 60.0
+"""With `CROWD` images or more for each worker, neither is one that takes less than this."""
+
+
+@dataclass(frozen=True, eq=False)
+class Treatment:
+    """What is done to an image. Many entries share one, so it travels and is hashed once."""
+
+    steps: tuple[Step, ...]
+    options: Options
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest(self.steps)
+
+
+class Entry(NamedTuple):
+    """One job of a batch."""
+
+    number: int
+    source: str
+    target: str
+    treatment: int
+    """Its place among the batch's treatments."""
+
+
+class Result(NamedTuple):
+    number: int
+    state: Literal["succeeded", "skipped", "failed", "large"]
+    """`large` is never final: the job has yet to be banded."""
+    report: Report | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Runs small images, each on the calling thread alone."""
+
+    treatments: Sequence[Treatment]
+    seconds: float
+
+    def run(self, entry: Entry, check: Callable[[], None]) -> Result:
+        treatment = self.treatments[entry.treatment]
+        return _outcome(entry, treatment, Threads(), 1, self.seconds, check)
+
+
+def run_batch(
+    entries: Sequence[Entry],
+    treatments: Sequence[Treatment],
+    executor: Executor,
+    workers: int | None,
+    tell: Callable[[Result], None],
+) -> None:
+    """Tells of each entry once, one call at a time. Only a fault of the cluster stops the rest."""
+    if not entries:
+        return
+    capacity = workers or executor.capacity()
+    count, is_crowded = min(capacity, len(entries)), len(entries) >= CROWD * capacity
+    packed = Packed(treatments, CROWDED_SECONDS if is_crowded else SMALL_SECONDS)
+    large: set[int] = set()
+
+    def accept(result: Result) -> None:
+        large.add(result.number) if result.state == "large" else tell(result)
+
+    if isinstance(executor, Cluster):
+        pool = executor.pool()
+        from haloband.workers.cluster.images import run_images
+
+        run_images(pool, packed, entries, count, accept, grows=not workers)
+    else:
+        _on_threads(packed, entries, count, accept)
+    for entry in entries:
+        if entry.number in large:
+            treatment = treatments[entry.treatment]
+            share = treatment.options.workers or workers
+            tell(_outcome(entry, treatment, executor, share, math.inf, lambda: None))
+
+
+def _on_threads(
+    packed: Packed, entries: Sequence[Entry], count: int, accept: Callable[[Result], None]
+) -> None:
+    stop = threading.Event()
+
+    def check() -> None:
+        if stop.is_set():
+            raise KeyboardInterrupt
+
+    pool = ThreadPoolExecutor(count, "haloband-batch")
+    try:
+        for result in pool.map(lambda entry: packed.run(entry, check), entries):
+            accept(result)
+    finally:
+        stop.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def _outcome(
+    entry: Entry,
+    treatment: Treatment,
+    executor: Executor,
+    workers: int | None,
+    seconds: float,
+    check: Callable[[], None],
+) -> Result:
+    """`check` is called between strips. A job that would take over `seconds` is left."""
+    limit = time.monotonic() + WRITERS_SECONDS
+    while True:
+        try:
+            return _run(entry, treatment, executor, workers, seconds, check)
+        except ClusterError:
+            raise
+        except Exception as error:
+            # The actor that had this entry before may still be dying.
+            if not isinstance(error, BusyError) or time.monotonic() > limit:
+                return Result(entry.number, "failed", error=str(as_job_error(error)))
+        time.sleep(0.1)
+        check()
+
+
+def _run(
+    entry: Entry,
+    treatment: Treatment,
+    executor: Executor,
+    workers: int | None,
+    seconds: float,
+    check: Callable[[], None],
+) -> Result:
+    options, target = treatment.options, locate(entry.target)
+    key = job_key(locate(entry.source), treatment.digest, options)
+    receipt = Receipt.of(target, key, options.scratch)
+    with explained(JobError, "read", target):
+        if receipt.holds():
+            return Result(entry.number, "skipped")
+    cluster = None if isinstance(executor, Threads) else options.cluster
+    options = options.model_copy(update={"workers": workers, "cluster": cluster})
+    job = prepare(entry.source, entry.target, treatment.steps, options, executor)
+    if job.plan.seconds > seconds:
+        return Result(entry.number, "large")
+
+    def staged(_: Report) -> None:
+        # Written first, so that no crash leaves a result without its receipt.
+        if isinstance(target, LocalPlace):
+            with explained(JobError, "write", receipt.place):
+                receipt.write(job.passes[0].target.staging.result)
+
+    report = replace(job, key=lambda: key).run(lambda *_: check(), on_staged=staged)
+    if not isinstance(target, LocalPlace):
+        with explained(JobError, "write", receipt.place):
+            receipt.write(target)
+    return Result(entry.number, "succeeded", report)

@@ -1,0 +1,1 @@
+"""Continuing a job that was interrupted, and keeping two jobs off one target."""

@@ -1,0 +1,51 @@
+"""Receipts for the finished targets of a batch, so that running it again skips them."""
+
+import hashlib
+import json
+import os
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from haloband.workers.formats.places import LocalPlace, Place
+from haloband.workers.resume.key import stamp_of
+
+VERSION = 1
+FOLDER = ".haloband"
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """Says that `target`, exactly as it is now, is the result of the job with `key`."""
+
+    target: Place
+    key: str
+    place: Place
+
+    @classmethod
+    def of(cls, target: Place, key: str, scratch: str | None) -> Self:
+        if scratch and isinstance(target, LocalPlace):
+            folder: Place = LocalPlace(Path(scratch).expanduser().resolve() / FOLDER)
+            name = target.address
+        else:
+            folder, name = target.sibling(FOLDER), Path(target.address).name
+        return cls(target, key, folder / hashlib.sha256(os.fsencode(name)).hexdigest()[:32])
+
+    def holds(self) -> bool:
+        if not (self.target.exists() and self.place.is_file()):
+            return False
+        with closing(self.place.open()) as blob:
+            return blob.stream.read() == self._text(self.target)
+
+    def write(self, result: Place) -> None:
+        """`result` is the target, or what is about to be renamed to it."""
+        if isinstance(self.place, LocalPlace):
+            with suppress(FileExistsError):
+                self.place.path.parent.mkdir()
+        self.place.remove()
+        self.place.create(self._text(result))
+
+    def _text(self, result: Place) -> bytes:
+        fields = {"version": VERSION, "key": self.key, "result": stamp_of(result, moved=True)}
+        return json.dumps(fields).encode()
