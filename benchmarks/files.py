@@ -1,6 +1,6 @@
 """Whole commands from file to file: haloband beside its peers, and beside a plain copy.
 
-python -m benchmarks.files [zarr] [tiff] [huge] [--folder DIR]
+python -m benchmarks.files [blosc] [zstd] [tiff] [huge] [--folder DIR]
 
 Every command is its own process, from start to synced result. Each peer is a function here,
 which imports only what it needs.
@@ -35,11 +35,20 @@ def scene(rows, columns):
     return (2000 + waves + 12 * noise).astype("u2")
 
 
-def new_zarr(path, shape=(SIDE, SIDE)):
+def codec_of(path):
+    """Files are named `who.codec.format`."""
+    return Path(path).suffixes[0][1:]
+
+
+def new_zarr(path):
     import zarr
 
-    codec = zarr.codecs.ZstdCodec(level=1)
-    return zarr.create_array(path, shape=shape, chunks=(CHUNK,) * 2, dtype="u2", compressors=codec)
+    settings = {"cname": "zstd", "clevel": 1, "shuffle": "shuffle", "blocksize": 512 << 10}
+    blosc = zarr.codecs.BloscCodec(typesize=2, **settings)
+    codec = blosc if codec_of(path) == "blosc" else zarr.codecs.ZstdCodec(level=1)
+    return zarr.create_array(
+        path, shape=(SIDE, SIDE), chunks=(CHUNK,) * 2, dtype="u2", compressors=codec
+    )
 
 
 def write_tiff(path, tiles, shape=(SIDE, SIDE), **more):
@@ -89,13 +98,13 @@ def copy_zarr(source, target):
         made[y : y + 2 * CHUNK] = given[y : y + 2 * CHUNK]
 
 
-def through_dask(source, target, blur):
+def through_dask(source, target, blur, tuned=True):
+    """Tuned, it has the zarrs codecs and blocks of 16 chunks."""
     import dask.array
     import zarr
 
-    zarr.config.set(ZARRS)
-    # Blocks of several chunks were the fastest for both peers.
-    blocks = dask.array.from_zarr(source, chunks=(4 * CHUNK,) * 2)
+    zarr.config.set(ZARRS if tuned else {})
+    blocks = dask.array.from_zarr(source, chunks=(4 * CHUNK,) * 2 if tuned else None)
     blur(blocks).store(new_zarr(target), lock=False, num_workers=THREADS)
 
 
@@ -105,7 +114,7 @@ def dask_image(source, target):
     through_dask(source, target, lambda blocks: gaussian_filter(blocks, SIGMA))
 
 
-def dask_opencv(source, target):
+def dask_opencv(source, target, tuned=True):
     import cv2
 
     cv2.setNumThreads(1)
@@ -113,7 +122,11 @@ def dask_opencv(source, target):
     def blur(block):
         return cv2.GaussianBlur(block, (2 * RADIUS + 1,) * 2, SIGMA, borderType=cv2.BORDER_REFLECT)
 
-    through_dask(source, target, lambda b: b.map_overlap(blur, RADIUS, "none", dtype=b.dtype))
+    through_dask(source, target, lambda b: b.map_overlap(blur, RADIUS, "none", dtype="u2"), tuned)
+
+
+def untuned_opencv(source, target):
+    dask_opencv(source, target, tuned=False)
 
 
 def copy_tiff(source, target):
@@ -132,7 +145,8 @@ def vips(source, target):
     # The widest kernel that it allows: 15 taps, to haloband's 17.
     blurred = image.gaussblur(SIGMA, min_ampl=1e-3, precision="float").rint().cast("ushort")
     tiles = {"tile": True, "tile_width": 256, "tile_height": 256}
-    blurred.tiffsave(target, compression="deflate", level=1, predictor="horizontal", **tiles)
+    # Its level 1 gives a file nearly twice the size.
+    blurred.tiffsave(target, compression="deflate", level=2, predictor="horizontal", **tiles)
 
 
 def agree(ours, theirs):
@@ -158,7 +172,7 @@ def call(function, source, target):
 
 
 def haloband(source, target):
-    codec = "zstd:1" if target.suffix == ".zarr" else "deflate:1"
+    codec = f"{codec_of(target)}:1"
     options = ["--dtype", "same", "--compression", codec, "--workers", THREADS, "--json"]
     return [
         sys.executable,
@@ -214,15 +228,14 @@ def race(folder, suffix, make, rivals, turns):
         seconds, memory = min(runs[name])
         ratio = seconds / min(runs["haloband"])[0]
         size = megabytes(targets[name])
-        print(
-            f"{suffix:6} {name:12} {seconds:6.2f} s {ratio:5.2f}x {memory:5.0f} MiB {size:5.0f} MB"
-        )
+        figures = f"{seconds:6.2f} s {ratio:5.2f}x {memory:5.0f} MiB {size:5.0f} MB"
+        print(f"{suffix[1:]:12} {name:15} {figures}")
     for target in targets.values():
         remove(target)
 
 
 def huge(folder):
-    source, target = folder / "huge.tif", folder / "huge-result.tif"
+    source, target = folder / "huge.deflate.tif", folder / "huge-result.deflate.tif"
     measure(call(make_huge, "-", source))
     command = haloband(source, target)
     planning = [*command[:3], "plan", source, *command[6:]]
@@ -235,9 +248,11 @@ def huge(folder):
     )
 
 
+ZARR_RIVALS = [copy_zarr, dask_image, dask_opencv, untuned_opencv]
 CASES = {
-    "zarr": lambda at, n: race(at, ".zarr", make_zarr, [copy_zarr, dask_image, dask_opencv], n),
-    "tiff": lambda at, n: race(at, ".tif", make_tiff, [copy_tiff, vips], n),
+    "blosc": lambda at, n: race(at, ".blosc.zarr", make_zarr, ZARR_RIVALS, n),
+    "zstd": lambda at, n: race(at, ".zstd.zarr", make_zarr, ZARR_RIVALS, n),
+    "tiff": lambda at, n: race(at, ".deflate.tif", make_tiff, [copy_tiff, vips], n),
     "huge": lambda at, _: huge(at),
 }
 
@@ -255,7 +270,7 @@ def main():
         synced(Path(target))
         return
     with tempfile.TemporaryDirectory() as temporary:
-        for case in arguments.cases or ["zarr", "tiff"]:
+        for case in arguments.cases or ["blosc", "zstd", "tiff"]:
             CASES[case](arguments.folder or Path(temporary), arguments.turns)
 
 

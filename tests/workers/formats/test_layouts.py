@@ -207,6 +207,12 @@ def test_gdal_reads_every_tiff_codec(codec, dtype, tmp_path):
     np.testing.assert_array_equal(read_with_gdal(tmp_path / "out.tif"), array)
 
 
+def test_blosc_shuffles_whole_samples(tmp_path):
+    np.save(tmp_path / "in.npy", np.arange(512 * 512, dtype="u4").reshape(512, 512))
+    hb.run(tmp_path / "in.npy", tmp_path / "out.zarr", COPY, dtype="same")
+    assert (tmp_path / "out.zarr/c/0/0").stat().st_size < 10_000
+
+
 @pytest.mark.parametrize("format", ["zarr2", "zarr3"])
 @pytest.mark.parametrize("codec", ["none", "blosc:5", "zstd", "gzip"])
 def test_zarr_reads_every_codec(codec, format, tmp_path):

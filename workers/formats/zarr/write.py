@@ -16,7 +16,13 @@ from haloband.workers.formats.places import LocalPlace, sync
 from haloband.workers.formats.stored import Index, Stored, cells, microscopy_axes
 from haloband.workers.formats.target import BUFFER_COPIES, FileTarget, Request, Sink
 from haloband.workers.formats.zarr import attributes, ome
-from haloband.workers.formats.zarr.arrays import ChunkFiles, as_stored, in_flight, quietly
+from haloband.workers.formats.zarr.arrays import (
+    BLOSC_BLOCK,
+    ChunkFiles,
+    as_stored,
+    in_flight,
+    quietly,
+)
 
 CHUNK = (512, 512)
 LEVELS = {"blosc": range(1, 10), "zstd": range(1, 23), "gzip": range(1, 10), "none": range(0)}
@@ -101,13 +107,14 @@ class ZarrTarget(FileTarget):
         level = self.effort
         if self._codec == "none":
             return None
+        blosc: dict[str, Any] = {"cname": "zstd", "clevel": level, "blocksize": BLOSC_BLOCK}
         if self._version == 2:
             if self._codec == "blosc":
-                return {"id": "blosc", "cname": "zstd", "clevel": level, "shuffle": 1}
+                return {"id": "blosc", "shuffle": 1, **blosc}
             return {"id": self._codec, "level": level}
         if self._codec == "blosc":
             size = self.request.image.dtype.itemsize
-            return BloscCodec(cname="zstd", clevel=level, shuffle="shuffle", typesize=size)
+            return BloscCodec(shuffle="shuffle", typesize=size, **blosc)
         return (ZstdCodec if self._codec == "zstd" else GzipCodec)(level=level)
 
     def begin(self) -> None:
