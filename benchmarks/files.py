@@ -43,8 +43,7 @@ def codec_of(path):
 def new_zarr(path):
     import zarr
 
-    settings = {"cname": "zstd", "clevel": 1, "shuffle": "shuffle", "blocksize": 512 << 10}
-    blosc = zarr.codecs.BloscCodec(typesize=2, **settings)
+    blosc = zarr.codecs.BloscCodec(cname="zstd", clevel=1, shuffle="shuffle", typesize=2)
     codec = blosc if codec_of(path) == "blosc" else zarr.codecs.ZstdCodec(level=1)
     return zarr.create_array(
         path, shape=(SIDE, SIDE), chunks=(CHUNK,) * 2, dtype="u2", compressors=codec

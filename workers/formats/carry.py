@@ -12,6 +12,7 @@ import numpy as np
 from haloband.planner.image import Array, Box, Image
 from haloband.planner.options import MAX_WORKERS
 from haloband.planner.ranges import Span, ceil_to
+from haloband.workers.formats import buffers
 
 WASTE = 1 / 8
 """The share of a kept piece that may be rows already passed."""
@@ -57,7 +58,7 @@ class Carry:
                 pieces[:] = [_trimmed(piece, box.rows.start) for piece in pieces]
                 self._extend(pieces, box)
         parts = [piece.part(box.rows, box.columns).pixels for piece in pieces]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=2)
+        return parts[0] if len(parts) == 1 else _joined(parts)
 
     def _lock(self, frames: Span) -> threading.Lock:
         with self._guard:
@@ -114,10 +115,20 @@ def _covers(held: Box, box: Box, row: int) -> bool:
     return wide and held.frames == box.frames and held.rows.start <= row < held.rows.stop
 
 
+def _joined(parts: list[Array]) -> Array:
+    """The rows of `parts` in one new array, laid out as they are."""
+    first = parts[0]
+    shape = (*first.shape[:2], sum(part.shape[2] for part in parts), first.shape[3])
+    order = sorted(range(4), key=lambda axis: -abs(first.strides[axis]))
+    out = buffers.empty(tuple(shape[axis] for axis in order), first.dtype)
+    joined: Array = np.concatenate(parts, axis=2, out=out.transpose(np.argsort(order)))
+    return joined
+
+
 def _trimmed(piece: Piece, start: int) -> Piece:
     """`piece` without the rows above `start`, if they take enough memory to be worth a copy."""
     rows = piece.box.rows
     if start - rows.start <= WASTE * rows.size:
         return piece
     box, pixels = piece.below(start)
-    return Piece(box, pixels.copy(order="K"))
+    return Piece(box, _joined([pixels]))

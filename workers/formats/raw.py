@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from haloband.planner.image import Array, Storage
+from haloband.workers.formats import buffers
 from haloband.workers.formats.places import Blob
 from haloband.workers.formats.stored import Index, Stored, shape_of
 from haloband.workers.formats.target import BUFFER_COPIES, FileTarget, Request, Sink
@@ -45,7 +46,7 @@ def open_raw(blob: Blob, start: int, shape: tuple[int, ...], dtype: np.dtype[Any
     def read(index: Index) -> Array:
         axes = list(zip(index, shape, short, strict=True))
         wide = tuple(slice(0, length) if whole else span for span, length, whole in axes)
-        pixels = np.empty(shape_of(wide), dtype)
+        pixels = buffers.empty(shape_of(wide), dtype)
         blob.fill(as_bytes(pixels), runs(shape, dtype.itemsize, start, wide))
         return pixels[tuple(span if whole else slice(None) for span, _, whole in axes)]
 

@@ -12,7 +12,7 @@ import numpy as np
 from haloband.planner.errors import JobError, RefusedError
 from haloband.planner.image import Array, Box, Image, Storage, infer_axes
 from haloband.planner.options import Options
-from haloband.workers.formats import table
+from haloband.workers.formats import buffers, table
 from haloband.workers.formats.carry import WASTE, Carry
 from haloband.workers.formats.faults import explained
 from haloband.workers.formats.meaning import Meaning
@@ -78,6 +78,7 @@ class StoredReader:
 
     def close(self) -> None:
         self._stack.close()
+        buffers.release()
 
 
 def open_source(place: Place, options: Options, channels: int | None) -> StoredSource:

@@ -7,11 +7,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-import numpy as np
-
 from haloband.planner.errors import JobError, RefusedError
 from haloband.planner.image import Array, Box, Image, Storage
 from haloband.planner.options import Options
+from haloband.workers.formats import buffers
 from haloband.workers.formats.faults import explained
 from haloband.workers.formats.meaning import Meaning
 from haloband.workers.formats.places import Place
@@ -22,8 +21,8 @@ SMALLEST_LEVEL = 256
 """Overviews are added until one is no larger than this."""
 CHUNK_BYTES = 4 << 20
 """By default, chunks of many channels shrink to about this."""
-BUFFER_COPIES = 1.5
-"""A strip's buffer, and what the allocator keeps of those freed before it."""
+BUFFER_COPIES = 1.25
+"""A strip's buffer, with room for blocks that are a little larger than what they hold."""
 MAX_CHUNK_BYTES = 1 << 30
 MAX_CHUNKS = 1 << 26
 BEST_RATIO = 1000
@@ -207,7 +206,7 @@ class FileWriter:
     def buffer(self, box: Box) -> Array:
         spans = locate_box(self._image, box)
         shape = shape_of(tuple(spans[name] for name in self._axes))
-        return to_box(np.empty(shape, self._image.dtype), self._axes)
+        return to_box(buffers.empty(shape, self._image.dtype), self._axes)
 
     def write(self, box: Box, pixels: Array) -> Any:
         spans = locate_box(self._image, box)
@@ -225,3 +224,4 @@ class FileWriter:
             self.sync()
         finally:
             self._sink.close()
+            buffers.release()

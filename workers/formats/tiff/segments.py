@@ -8,6 +8,7 @@ import numpy as np
 from tifffile import TIFF, TiffFrame, TiffPage
 
 from haloband.planner.image import Array
+from haloband.workers.formats import buffers
 from haloband.workers.formats.places import Blob
 from haloband.workers.formats.stored import Index, Stored, cells, shape_of
 
@@ -82,7 +83,7 @@ class Segments:
         part = [index[self._inner[a]] if a in self._inner else slice(0, 1) for a in range(5)]
         sizes = [self._shape[axis] for axis in self._outer]
         numbers = np.arange(len(self._pages)).reshape(sizes)[tuple(index[a] for a in self._outer)]
-        out = np.empty((numbers.size, *shape_of(tuple(part))), self._dtype)
+        out = buffers.empty((numbers.size, *shape_of(tuple(part))), self._dtype)
         touched = list(cells(tuple(part), self._segment))
         corners = tuple(np.transpose([cell for cell, _, _ in touched]))
         places = np.ravel_multi_index(corners, self._counts).tolist()

@@ -19,6 +19,7 @@ import zarr
 from zarr.storage import LocalStore
 
 from haloband.planner.image import Array
+from haloband.workers.formats import buffers
 from haloband.workers.formats.raw import as_bytes, start_flush, write_at
 from haloband.workers.formats.stored import Index, Stored, cells, shape_of
 
@@ -36,8 +37,8 @@ DECODERS: dict[str, Callable[..., Any]] = {
     "zstd": lambda data, out: imagecodecs.zstd_decode(data, out=out),
 }
 READ_RATE = 1e9
-BLOSC_BLOCK = 512 << 10
-"""A fifth faster than the default, and smaller."""
+BLOSC_SLACK = 4 << 20
+"""Blosc's aligned scratch fragments the heap by about this much, or twice with large blocks."""
 
 
 @contextmanager
@@ -87,10 +88,8 @@ class ChunkFiles:
         return None
 
     def read(self, index: Index) -> Array:
-        out, chunk = (
-            np.empty(shape_of(index), self._array.dtype),
-            np.empty(self._chunks, self._dtype),
-        )
+        out = buffers.empty(shape_of(index), self._array.dtype)
+        chunk = np.empty(self._chunks, self._dtype)
         for cell, inside, part in cells(index, self._chunks):
             path = self._folder / self._array.metadata.encode_chunk_key(cell)
             try:
@@ -132,7 +131,7 @@ class ChunkFiles:
     def _encoder(self, level: int) -> Callable[[Array], Any]:
         if self._codec == "blosc":
             # It shuffles by the size of the array's items.
-            settings: Any = {"compressor": "zstd", "shuffle": 1, "blocksize": BLOSC_BLOCK}
+            settings: Any = {"compressor": "zstd", "shuffle": 1}
             return partial(imagecodecs.blosc_encode, level=level, numthreads=1, **settings)
         if self._codec == "none":
             return as_bytes
@@ -151,7 +150,7 @@ def as_stored(array: "zarr.Array[Any]") -> Stored:
         array.chunks,
         # zarr gathers the part of each shard before it joins them.
         copies=3 if array.shards else 1,
-        scratch=3 * chunk * (1 if files else in_flight()),
+        scratch=3 * chunk * (1 if files else in_flight()) + 2 * BLOSC_SLACK * ("blosc" in codecs),
         rate=READ_RATE,
         codec=", ".join(codecs) or "none",
     )

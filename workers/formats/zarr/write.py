@@ -17,7 +17,7 @@ from haloband.workers.formats.stored import Index, Stored, cells, microscopy_axe
 from haloband.workers.formats.target import BUFFER_COPIES, FileTarget, Request, Sink
 from haloband.workers.formats.zarr import attributes, ome
 from haloband.workers.formats.zarr.arrays import (
-    BLOSC_BLOCK,
+    BLOSC_SLACK,
     ChunkFiles,
     as_stored,
     in_flight,
@@ -90,12 +90,15 @@ class ZarrTarget(FileTarget):
             self._shard = tuple(-(-min(shard, length) // c) * c for shard, c, length in sizes)
         rows, columns = self._shard or self._chunk
         unit = math.prod(self._along((rows, columns))) * image.dtype.itemsize
+        slack = BLOSC_SLACK * (self._codec == "blosc")
         if self._shard:
             # zarr encodes all of a strip's shards at once.
-            self.storage = Storage((rows, columns), copies=4 + BUFFER_COPIES, rate=WRITE_RATE)
+            self.storage = Storage((rows, columns), 4 + BUFFER_COPIES, slack, WRITE_RATE)
         else:
             busy = 1 if isinstance(request.place, LocalPlace) else in_flight()
-            self.storage = Storage((rows, columns), BUFFER_COPIES, 3 * unit * busy, WRITE_RATE)
+            self.storage = Storage(
+                (rows, columns), BUFFER_COPIES, 3 * unit * busy + slack, WRITE_RATE
+            )
 
     def _along(self, plane: tuple[int, ...]) -> tuple[int, ...]:
         """A chunk's size along every axis: one frame, and one channel unless they interleave."""
@@ -107,7 +110,7 @@ class ZarrTarget(FileTarget):
         level = self.effort
         if self._codec == "none":
             return None
-        blosc: dict[str, Any] = {"cname": "zstd", "clevel": level, "blocksize": BLOSC_BLOCK}
+        blosc: dict[str, Any] = {"cname": "zstd", "clevel": level}
         if self._version == 2:
             if self._codec == "blosc":
                 return {"id": "blosc", "shuffle": 1, **blosc}
