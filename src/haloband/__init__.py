@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from haloband.client import Client
     from haloband.filters import conv2d, convolve, correlate, gaussian_filter, uniform_filter
     from haloband.jobs import plan, run
     from haloband.pipeline import Pipeline
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that the command line starts without NumPy.
 _HOMES = {
     "CancelledError": "planner.errors",
+    "Client": "client",
     "HalobandError": "planner.errors",
     "JobError": "planner.errors",
     "Pipeline": "pipeline",
@@ -30,6 +32,7 @@ _HOMES = {
 }
 __all__ = [
     "CancelledError",
+    "Client",
     "HalobandError",
     "JobError",
     "Pipeline",
