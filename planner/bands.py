@@ -90,9 +90,15 @@ class Strips(Sequence[Strip]):
             column, row = divmod(row * self._counts[2] + column, self._counts[1])
         outer, frame = divmod(rest, self._counts[0])
         run = self.batch[-1]
-        whole = (Span(outer * run, (outer + 1) * run), self.rows, Span(0, self.width))
-        spans = (
-            Span(span.start + number * size, min(span.start + (number + 1) * size, span.stop))
-            for span, number, size in zip(whole, (frame, row, column), self.shape, strict=True)
+        frames, rows, columns = self.shape
+        first, top, left = (
+            outer * run + frame * frames,
+            self.rows.start + row * rows,
+            column * columns,
         )
-        return Strip(self.stage, self.band, Box(*spans))
+        box = Box(
+            Span(first, min(first + frames, (outer + 1) * run)),
+            Span(top, min(top + rows, self.rows.stop)),
+            Span(left, min(left + columns, self.width)),
+        )
+        return Strip(self.stage, self.band, box)

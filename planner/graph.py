@@ -24,10 +24,13 @@ class Op:
         """How input number `index` is read along `axis`."""
         return SAME
 
+    def tile(self, axis: Axis) -> int:
+        """Outputs are best cut at multiples of this."""
+        return self.reach(axis, 0).tile
+
     def period(self, axis: Axis) -> int:
         """Outputs this far apart are computed in the same way."""
-        reach = self.reach(axis, 0)
-        return math.lcm(reach.tile, reach.per)
+        return math.lcm(self.tile(axis), self.reach(axis, 0).per)
 
     def rows_at_once(self) -> int:
         """The multiple of rows that its leaves work best on."""
@@ -43,6 +46,17 @@ class Op:
 
     def __str__(self) -> str:
         return type(self).__name__.lower()
+
+
+class Statistic(Op):
+    """One pixel that depends on all of its first input. No stage holds both sides of it."""
+
+
+class Spread(Op):
+    """The one pixel of its input, everywhere. It enters a stage as an array of pitch zero."""
+
+    def work(self) -> float:
+        return 0.0
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,6 +84,11 @@ class Node:
         """By axis, then by input."""
         indices = range(len(self.inputs))
         return tuple([self.op.reach(axis, index) for index in indices] for axis in AXES)
+
+
+def spread(pixel: Node, like: Node) -> Node:
+    """`pixel` at the size of `like`."""
+    return pixel if pixel.size == like.size else pixel.then(Spread(), size=like.size)
 
 
 def ordered(output: Node, given: Collection[Node] = ()) -> list[Node]:
@@ -106,6 +125,19 @@ def demands(
             for source, reach in zip(node.inputs, node.reaches[axis], strict=True):
                 needed = reach.needs(found[node], source.size[axis])
                 found[source] = found[source].hull(needed) if source in found else needed
+    return found
+
+
+def scales(nodes: Sequence[Node], axis: Axis) -> dict[Node, Fraction]:
+    """Samples of each node along `axis` for one of the source, unless it is made of statistics."""
+    found: dict[Node, Fraction] = {}
+    for node in nodes:
+        if not node.inputs:
+            found[node] = Fraction(1)
+        elif not isinstance(node.op, Statistic):
+            for source, reach in zip(node.inputs, node.reaches[axis], strict=True):
+                if source in found:
+                    found[node] = found[source] * reach.per / reach.step
     return found
 
 

@@ -1,7 +1,8 @@
 """Predicted peak memory of one worker, in bytes above its idle size."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from haloband.planner.graph import Node, Spread
 from haloband.planner.image import Image, Storage
 from haloband.planner.ranges import COLUMNS, ROWS, ceil_to
 from haloband.planner.recipe import Recipe
@@ -40,29 +41,56 @@ def window_bytes(source: Storage, image: Image, frames: int, rows: int, columns:
 
 def strip_bytes(
     recipe: Recipe,
-    stages: Sequence[Stage],
+    stage: Stage,
+    on_demand: Sequence[Stage],
     source: Storage,
     target: Storage,
     shape: tuple[int, int, int],
 ) -> int:
-    """Making one strip of the result, of `shape` frames, rows and columns."""
+    """Making one strip of a stage, of `shape` frames, rows and columns."""
     frames, rows, columns = shape
-    producers = {stage.output: stage for stage in stages}
+    producers = {each.output: each for each in on_demand}
 
     def making(stage: Stage, rows: int, columns: int) -> int:
         total = leaf_bytes(stage, columns)
         for node in stage.inputs:
             height, width = stage.extent(node, ROWS, rows), stage.extent(node, COLUMNS, columns)
+            pixels = frames * height * width * node.channels * node.dtype.itemsize
             if node is recipe.input:
                 total += window_bytes(source, recipe.source, frames, height, width)
-            else:
-                total += frames * height * width * node.channels * node.dtype.itemsize
-                total += making(producers[node], height, width)
+                # Complex planes are interleaved on the way in, and parted on the way out.
+                total += 2 * pixels * (recipe.source.dtype.kind == "c")
+            elif node in producers:
+                total += pixels + making(producers[node], height, width)
+            elif not isinstance(node.op, Spread):
+                total += 2 * pixels
         return total
 
-    written = box_bytes(target, recipe.result.channels * recipe.result.dtype.itemsize, *shape)
+    output = stage.output
+    if output is recipe.output:
+        written = box_bytes(target, recipe.result.channels * recipe.result.dtype.itemsize, *shape)
+    else:
+        written = box_bytes(target, output.channels * output.dtype.itemsize, *shape)
+    if stage.statistic:
+        written += 48 * rows * columns + output.channels * frames * stage.statistic.op.scratch(8)
     resident = source.resident + target.resident
-    return BOOKKEEPING + resident + written + making(stages[-1], rows, columns)
+    return BOOKKEEPING + resident + written + making(stage, rows, columns)
+
+
+def node_bytes(node: Node) -> int:
+    """One frame of it."""
+    return node.channels * node.size[0] * node.size[1] * node.dtype.itemsize
+
+
+def kept_bytes(stages: Sequence[Stage], kept: Collection[Node], frames: int) -> int:
+    """The most that all workers together hold of the `kept` results at one time."""
+    last_use = {node: number for number, stage in enumerate(stages) for node in stage.inputs}
+    made = {stage.output: n for n, stage in enumerate(stages) if not stage.statistic}
+    alive = (
+        sum(node_bytes(node) for node in kept if made[node] <= number <= last_use[node])
+        for number in range(len(stages))
+    )
+    return frames * max(alive)
 
 
 def describe_bytes(count: float) -> str:

@@ -87,7 +87,7 @@ def _candidates(matrix: Array, size: Pair) -> Iterator[Method]:
         yield Method(stencil.work() + PASS, lambda node: slide(node, stencil))
     if 1 in matrix.shape and taps and (matrix == matrix[0, 0]).all():
         yield _running_sum(matrix)
-    elif taps > (MOST_TAPS if 1 in matrix.shape else 48):
+    elif taps > (MOST_TAPS if 1 in matrix.shape else 50):
         yield _fourier(matrix, size)
 
 

@@ -1,17 +1,22 @@
 """The operations that graphs are made of. Windows are never padded: `Pad` is its own step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
 from haloband.planner.errors import RefusedError
-from haloband.planner.graph import Node, Op
+from haloband.planner.graph import Node, Op, Spread
 from haloband.planner.image import Array
 from haloband.planner.ranges import Axis, Border, Reach
 
 Pair = tuple[int, int]
 """A figure for rows, then for columns."""
+
+
+class MisfitError(RefusedError):
+    """Sizes that do not agree, as when pooling does not divide an image."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +73,7 @@ class Window(Op):
     def output_size(self, size: Pair) -> Pair:
         rows, columns = size[0] - self.extent(0), size[1] - self.extent(1)
         if min(rows, columns) < 0:
-            raise RefusedError(
+            raise MisfitError(
                 f"a {self.extent(0)}x{self.extent(1)} window does not fit in an image of "
                 f"{size[0]}x{size[1]}, padding included: pad more or use a smaller kernel"
             )
@@ -147,7 +152,7 @@ class RunningSum(Op):
     def reach(self, axis: Axis, index: int) -> Reach:
         return Reach(size=self.length if axis == self.axis else 1)
 
-    def period(self, axis: Axis) -> int:
+    def tile(self, axis: Axis) -> int:
         return self.length if axis == self.axis else 1
 
     def rows_at_once(self) -> int:
@@ -157,7 +162,7 @@ class RunningSum(Op):
         return 18.0 if self.axis else 7.0
 
     def scratch(self, itemsize: int) -> int:
-        return 1024 * self.length + (64 << 10)
+        return 3072 * self.length + (512 << 10)
 
     def __str__(self) -> str:
         return f"running sum of {self.length} {'columns' if self.axis else 'rows'}"
@@ -175,6 +180,7 @@ class Pointwise(Op):
     """A function of the samples at one position.
 
     Each argument is the number of an input, or an array of one constant or one for each channel.
+    An input of one channel stands for all of them.
     """
 
     function: str
@@ -204,9 +210,20 @@ def pointwise(function: str, *operands: Any, dtype: np.dtype[Any] | None = None)
         inputs.index(operand) if isinstance(operand, Node) else np.array(operand, float).ravel()
         for operand in operands
     )
-    first = inputs[0]
-    kind = first.dtype if dtype is None else dtype
-    return Node(Pointwise(function, arguments), inputs, first.channels, first.size, kind)
+    require_same_size(inputs)
+    counts = {node.channels for node in inputs} | {
+        a.size for a in arguments if not isinstance(a, int)
+    }
+    if len(counts - {1}) > 1:
+        raise RefusedError(f"cannot combine {' and '.join(map(str, sorted(counts)))} channels")
+    kind = inputs[0].dtype if dtype is None else dtype
+    return Node(Pointwise(function, arguments), inputs, max(counts), inputs[0].size, kind)
+
+
+def require_same_size(nodes: Sequence[Node]) -> None:
+    sizes = dict.fromkeys(f"{node.size[0]}x{node.size[1]}" for node in nodes)
+    if len(sizes) > 1:
+        raise MisfitError(f"cannot combine images of {' and '.join(sizes)}")
 
 
 def cast(node: Node, dtype: np.dtype[Any]) -> Node:
@@ -217,6 +234,12 @@ def pad(node: Node, before: Pair, after: Pair, border: Border, value: float = 0.
     if not any(before + after):
         return node
     size = (node.size[0] + before[0] + after[0], node.size[1] + before[1] + after[1])
+    if min(size) < 1:
+        raise MisfitError("no pixel is left: the image is too small")
+    if max(before + after) <= 0:
+        border = "constant"
+    if border == "wrap" and isinstance(node.op, Spread):
+        return node.inputs[0].then(node.op, size=size)
     if border == "wrap" and isinstance(node.op, Pointwise):
         # What is wrapped must be a stage's input, so wrapping first can save a stage.
         inputs = tuple(pad(source, before, after, border) for source in node.inputs)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from haloband.planner.bands import Cores, Strips
-from haloband.planner.graph import Node, densities, ordered
+from haloband.planner.graph import Node, Spread, ordered, scales
 from haloband.planner.memory import describe_bytes
 from haloband.planner.ranges import ROWS, Span, merged
 from haloband.planner.recipe import Recipe
@@ -23,7 +23,7 @@ class BandRows(NamedTuple):
     outputs: Span
     """Result rows that it makes."""
     window: list[Span]
-    """Source rows that its outputs read."""
+    """Source rows that its outputs read, statistics aside."""
 
     @property
     def halos(self) -> list[Span]:
@@ -59,6 +59,10 @@ class Plan:
     """Predicted bytes for one worker, above its idle size."""
     seconds: float
     """Predicted time."""
+    kept_memory: int = 0
+    """Of `peak_memory`: what a worker may hold of earlier phases' results. The rest is spilled."""
+    scratch: str | None = None
+    """The folder for spills; None for the system's."""
 
     @property
     def bands(self) -> int:
@@ -73,14 +77,27 @@ class Plan:
         return self.recipe.result.dtype.name
 
     @cached_property
-    def _density(self) -> dict[Node, Fraction]:
-        return densities(ordered(self.recipe.output), ROWS)
+    def _scales(self) -> dict[Node, Fraction]:
+        return scales(ordered(self.recipe.output), ROWS)
 
     @cached_property
     def origins(self) -> dict[Node, int]:
         """The stage that makes each stage's input; -1 for the source."""
-        made = {stage.output: index for index, stage in enumerate(self.stages)}
+        made = {s.statistic or s.output: index for index, s in enumerate(self.stages[:-1])}
         return made | {self.recipe.input: -1}
+
+    def needed_from(self, stage: int) -> set[int]:
+        """The stages whose results may still be read, once the phase of `stage` has begun."""
+        phases = {phase.stage for phase in self.phases}
+        needed = {number for number in phases if number >= stage}
+        for number in reversed(range(len(self.stages))):
+            if number in needed and (number >= stage or number not in phases):
+                inputs = (
+                    n.inputs[0] if isinstance(n.op, Spread) else n
+                    for n in self.stages[number].inputs
+                )
+                needed.update(self.origins[node] for node in inputs)
+        return needed
 
     @cached_property
     def _strips(self) -> dict[tuple[Phase, int], Strips]:
@@ -89,7 +106,7 @@ class Plan:
     def outputs(self, phase: Phase, band: int) -> Span:
         """The rows of a phase's result that `band` owns."""
         node = self.stages[phase.stage].output
-        scale = self._density[node] / self._density[self.recipe.input]
+        scale = self._scales.get(node, Fraction(1))
         return self.cores.outputs(band, scale, node.size[ROWS], phase.chunk)
 
     def strips(self, phase: Phase, band: int) -> Strips:
@@ -103,12 +120,12 @@ class Plan:
         outputs = self.outputs(self.phases[-1], band)
         needed: dict[Node, list[Span]] = {self.recipe.input: []}
         for stage in reversed(self.stages):
-            wanted = [outputs] if stage is self.stages[-1] else needed[stage.output]
+            if stage.statistic:
+                continue
+            wanted = [outputs] if stage is self.stages[-1] else needed.get(stage.output, [])
             for span in merged(wanted):
                 for node, parts in zip(stage.inputs, stage.window(span, ROWS), strict=True):
                     needed.setdefault(node, []).extend(parts)
-            for node in stage.inputs:
-                needed.setdefault(node, [])
         return BandRows(self.cores[band], outputs, merged(needed[self.recipe.input]))
 
     def to_dict(self) -> dict[str, Any]:
@@ -130,7 +147,7 @@ class Plan:
             "seconds": self.seconds,
             "stages": [
                 {
-                    "operations": [str(node.op) for node in stage.computed],
+                    "operations": stage.operations,
                     "result": self._fate(index),
                     "strip": list(phases[index].strip) if index in phases else None,
                     "column_block": min(stage.block, stage.output.size[1]),
@@ -151,6 +168,8 @@ class Plan:
     def _fate(self, index: int) -> str:
         if index == len(self.stages) - 1:
             return "written"
+        if self.stages[index].statistic:
+            return "gathered"
         return "exchanged" if any(phase.stage == index for phase in self.phases) else "recomputed"
 
     def __str__(self) -> str:

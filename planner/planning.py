@@ -1,144 +1,187 @@
-"""Making a plan: how many bands and workers, and strips of what shape."""
+"""Making a plan: how many bands and workers, which stages, and strips of what shape."""
 
-import itertools
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from fractions import Fraction
 
 from haloband.planner import cost, memory
 from haloband.planner.bands import Cores
+from haloband.planner.cutting import cut_stages, exchanges, shared_results
 from haloband.planner.errors import RefusedError
-from haloband.planner.graph import densities, ordered
+from haloband.planner.graph import Node, ordered, scales
 from haloband.planner.image import Storage
 from haloband.planner.options import Options
 from haloband.planner.plan import Phase, Plan
 from haloband.planner.ranges import COLUMNS, ROWS, ceil_to
 from haloband.planner.recipe import Recipe
-from haloband.planner.stages import Stage, cut_stages
+from haloband.planner.shaping import Shape, Shaper, TooLittleMemoryError, unit
+from haloband.planner.stages import Stage
 
-Shape = tuple[int, int, int]
-
-STRIP_BYTES = 24 << 20
-"""By default, what a strip's pixels may take, unless deep halos make thin strips wasteful."""
-GENEROUS_BYTES = 192 << 20
-"""By default, what they may take to keep overlap small."""
 STRIP_SECONDS = 0.02
 """Strips take about this long: enough to hide their overhead, little enough to balance."""
+KEPT_BYTES = 256 << 20
+"""By default, what a worker holds of earlier stages' results before it spills them to disk."""
+WORTH_EXCHANGE = 1.15
+"""Exchanges are tried once recomputed overlap makes a job this much slower."""
+KEPT = Storage(rate=6e9)
 
 
 def make_plan(
     recipe: Recipe, options: Options, source: Storage, target: Storage, workers: int
 ) -> Plan:
-    """Plans `recipe` for up to `workers` workers."""
-    stages = cut_stages(recipe)
-    last, image = stages[-1], recipe.source
-    top, bottom = options.region[ROWS] if options.region else (None, None)
-    top, bottom = top or 0, bottom or image.height
-    if options.bands and options.bands > bottom - top:
-        raise RefusedError(
-            f"{options.bands} bands are more than the image's {bottom - top} rows: ask for fewer"
+    """Plans `recipe` for up to `workers` workers. It has as few stages as pay."""
+    planner = Planner(recipe, options, source, target, workers)
+    plans, refusals = [], []
+    for parts in (1, 2, 4, 8, 16):
+        chosen = exchanges(planner.fused, parts) if parts > 1 else set()
+        if parts > 1 and not chosen:
+            break
+        try:
+            plans.append(planner.plan(chosen))
+        except TooLittleMemoryError as refusal:
+            refusals.append(refusal)
+        if plans and not planner.wasteful(plans[-1]):
+            break
+    if not plans:
+        raise min(refusals, key=lambda refusal: refusal.least)
+    return min(plans, key=lambda plan: plan.seconds)
+
+
+@dataclass
+class Planner:
+    recipe: Recipe
+    options: Options
+    source: Storage
+    target: Storage
+    workers: int
+
+    def __post_init__(self) -> None:
+        recipe, options, image = self.recipe, self.options, self.recipe.source
+        top, bottom = options.region[ROWS] if options.region else (None, None)
+        top, bottom = top or 0, bottom or image.height
+        if options.bands and options.bands > bottom - top:
+            raise RefusedError(
+                f"{options.bands} bands are more than the image's {bottom - top} rows: ask for fewer"
+            )
+        self.shared = shared_results(recipe)
+        self.fused = cut_stages(recipe, self.shared)
+        self.reading = image.nbytes * (bottom - top) / image.height / self.source.rate
+        self.computing = sum(self._seconds(stage, stage.output.size) for stage in self.fused)
+        if not options.workers and not options.bands:
+            alone = self.reading + self.computing + recipe.result.nbytes / self.target.rate
+            self.workers = max(1, min(self.workers, int(alone / (2 * cost.HANDOVER))))
+        chunk, height = unit(self.fused[-1], self.target, ROWS), recipe.result.height
+        by_frames = image.frames >= 4 * self.workers and not options.cluster
+        bands = options.bands or (1 if by_frames else min(self.workers, math.ceil(height / chunk)))
+        scale = scales(ordered(recipe.output), ROWS).get(recipe.output, Fraction(1))
+        step, outside = max(chunk / scale, Fraction(1)), (top, image.height - bottom)
+        self.cores = Cores(bottom - top, min(bands, bottom - top), step, outside)
+
+    def _seconds(self, stage: Stage, strip: tuple[int, int]) -> float:
+        """One core's time for a whole stage, in strips of so many rows and columns."""
+        height, width = stage.output.size
+        rows, columns = min(strip[0], height), min(strip[1], width)
+        count = self.recipe.source.frames * height / rows * width / columns
+        return count * cost.stage_seconds(stage, rows, columns)
+
+    def wasteful(self, plan: Plan) -> bool:
+        """Whether exchanging halos might beat recomputing them."""
+        phases = ((plan.stages[phase.stage], phase.strip[1:]) for phase in plan.phases)
+        seconds = sum(self._seconds(stage, strip) for stage, strip in phases)
+        return (
+            seconds
+            > WORTH_EXCHANGE * self.computing
+            + 50 * cost.barrier(self.options.cluster) * plan.workers
         )
-    height, width = last.output.size
-    read = image.nbytes * (bottom - top) / image.height
-    moving = read / source.rate + recipe.result.nbytes / target.rate
-    alone = moving + image.frames * sum(cost.stage_seconds(s, *s.output.size) for s in stages)
-    if not options.workers and not options.bands:
-        workers = max(1, min(workers, int(alone / (2 * cost.HANDOVER))))
-    chunk = _unit(target.chunk[ROWS], last.tile[ROWS])
-    by_frames = image.frames >= 4 * workers and not options.cluster
-    bands = options.bands or (1 if by_frames else min(workers, math.ceil(height / chunk)))
-    scale = densities(ordered(recipe.output), ROWS)[recipe.input]
-    unit, outside = max(chunk * scale, Fraction(1)), (top, image.height - bottom)
-    cores = Cores(bottom - top, min(bands, bottom - top), unit, outside)
 
-    def need(shape: Shape) -> int:
-        return memory.strip_bytes(recipe, stages, source, target, shape)
+    def plan(self, chosen: Collection[Node]) -> Plan:
+        """The plan that keeps the `chosen` nodes, besides those that must be kept."""
+        kept = shared_results(self.recipe, chosen) if chosen else self.shared
+        stages = cut_stages(self.recipe, kept) if chosen else self.fused
+        numbers = [
+            number
+            for number, stage in enumerate(stages)
+            if stage.statistic or stage.output in kept or stage is stages[-1]
+        ]
+        on_demand = [stage for number, stage in enumerate(stages) if number not in numbers]
+        phases, needs, counts, seconds = [], [], [], 0.0
+        for number in numbers:
+            stage = stages[number]
+            target = self.target if stage is stages[-1] else KEPT
+            need = functools.cache(
+                functools.partial(
+                    memory.strip_bytes, self.recipe, stage, on_demand, self.source, target
+                )
+            )
+            phases.append(self._phase(number, stage, target, need, on_demand))
+            frames, rows, columns = phases[-1].strip
+            needs.append(need(phases[-1].strip))
+            across = math.ceil(self.recipe.source.frames / frames) * math.ceil(
+                stage.output.size[1] / columns
+            )
+            counts.append(across * max(self.cores.count, math.ceil(stage.output.size[0] / rows)))
+            seconds += self._seconds(stage, (rows, columns)) + self._moving(stage, target)
+        seconds += sum(self._seconds(stage, stage.output.size) for stage in on_demand)
+        workers = min(self.workers, max(counts))
+        held = memory.kept_bytes(stages, kept, self.recipe.source.frames) // workers
+        room = KEPT_BYTES if self.options.memory is None else self.options.memory - max(needs)
+        # Leases move, so a worker may come to hold more than its share.
+        allowed = min(held + held // 4, room)
+        if held > allowed:
+            written = sum(memory.node_bytes(node) for node in kept) * self.recipe.source.frames
+            seconds += written * (1 - allowed / held) / cost.SPILL_RATE
+        seconds = seconds / workers + (len(phases) - 1) * cost.barrier(self.options.cluster)
+        return Plan(
+            self.recipe,
+            stages,
+            tuple(phases),
+            self.cores,
+            workers,
+            max(needs) + allowed,
+            seconds,
+            allowed,
+            self.options.scratch,
+        )
 
-    share = ceil_to(math.ceil(height / cores.count), chunk)
-    rows = _even(share, max(32 * last.halo(ROWS), STRIP_SECONDS * height * image.frames / alone))
-    frames = min(image.batch[-1], int(STRIP_SECONDS * image.frames * cores.count / alone))
-    frames = max(1, min(frames, math.ceil(image.frames * cores.count / workers)))
-    frames = min(ceil_to(frames, source.depth), image.batch[-1])
-    largest = (frames, min(ceil_to(rows, chunk), share), width)
-    narrow = not any(stage.wraps_columns for stage in stages)
-    shapes = list(_shapes(last, largest, target, narrow, source.depth))
-    # Chunks at the sides of a strip are decoded again for the strip beside it.
-    tiled = source.chunk[ROWS] > 1 and source.chunk[COLUMNS] < image.width
-    shape = _fit(shapes, need, options.memory, last, source.depth, 16 * source.chunk[1] * tiled)
+    def _moving(self, stage: Stage, target: Storage) -> float:
+        """One core's time to read a stage's source and write its result."""
+        written = self.recipe.source.frames * memory.node_bytes(stage.output)
+        written = self.recipe.result.nbytes if target is self.target else 2 * written
+        return written / target.rate + self.reading * (self.recipe.input in stage.inputs)
 
-    strips = math.ceil(image.frames / shape[0]) * math.ceil(width / shape[2])
-    strips *= max(cores.count, math.ceil(height / shape[1]))
-    workers = min(workers, strips)
-    waste = cost.stage_seconds(last, min(shape[1], height), shape[2]) / min(shape[1], height)
-    waste /= cost.stage_seconds(last, height, width) / height * shape[2] / width
-    seconds = (moving + (alone - moving) * waste) / workers
-    # With one writer a chunk, only the target's chunks bind; tiles merely prefer whole rows.
-    aligned = chunk if cores.count * chunk <= height + chunk - 1 else target.chunk[ROWS]
-    phase = Phase(len(stages) - 1, shape, aligned, tiled)
-    return Plan(recipe, stages, (phase,), cores, workers, need(shape), seconds)
-
-
-def _unit(chunk: int, tile: int) -> int:
-    """The multiple of a target's `chunk` to cut at, sparing `tile` where that is cheap."""
-    both = math.lcm(chunk, tile)
-    return both if both <= 2 * max(chunk, tile) else chunk
+    def _phase(
+        self,
+        number: int,
+        stage: Stage,
+        target: Storage,
+        need: Callable[[Shape], int],
+        on_demand: list[Stage],
+    ) -> Phase:
+        image, source, bands = self.recipe.source, self.source, self.cores.count
+        height, width = stage.output.size
+        chunk = unit(stage, target, ROWS)
+        alone = self._seconds(stage, (height, width)) + self._moving(stage, target)
+        share = ceil_to(math.ceil(height / bands), chunk)
+        rows = _even(
+            share, max(32 * stage.halo(ROWS), STRIP_SECONDS * height * image.frames / alone)
+        )
+        frames = min(image.batch[-1], int(STRIP_SECONDS * image.frames * bands / alone))
+        frames = max(1, min(frames, math.ceil(image.frames * bands / self.workers)))
+        frames = min(ceil_to(frames, source.depth), image.batch[-1])
+        narrows = not any(each.wraps_columns for each in (stage, *on_demand))
+        # Chunks at the sides of a strip are decoded again for the strip beside it.
+        tiled = source.chunk[ROWS] > 1 and source.chunk[COLUMNS] < image.width
+        shaper = Shaper(
+            stage, target, need, narrows, source.depth, 16 * source.chunk[COLUMNS] * tiled
+        )
+        shape = shaper.fit((frames, min(ceil_to(rows, chunk), share), width), self.options.memory)
+        # With one writer a chunk, only the target's chunks bind; tiles merely prefer whole rows.
+        aligned = chunk if bands * chunk <= height + chunk - 1 else target.chunk[ROWS]
+        return Phase(number, shape, aligned, tiled)
 
 
 def _even(total: int, about: float) -> int:
     """The size of equal pieces of `total` that are no smaller than `about`."""
     return math.ceil(total / max(1, int(total / max(about, 1))))
-
-
-def _shapes(
-    stage: Stage, shape: Shape, target: Storage, narrow: bool, depth: int
-) -> Iterator[Shape]:
-    """Ever smaller strips, each cut along the axis where overlap wastes least."""
-    frames, rows, columns = shape
-    while frames > depth:
-        yield frames, rows, columns
-        frames = ceil_to(frames // 2, depth)
-    row_unit = _unit(target.chunk[ROWS], stage.tile[ROWS])
-    column_unit = _unit(target.chunk[COLUMNS], stage.tile[COLUMNS])
-    while True:
-        yield frames, rows, columns
-        lower = ceil_to(rows // 2, row_unit)
-        thinner = ceil_to(max(columns // 2, 256), column_unit)
-        can_lower, can_thin = 0 < lower < rows, narrow and thinner < columns
-        # Whole rows read and write best, so columns are cut only when rows run short.
-        keeps_rows = lower < max(8 * stage.halo(ROWS), 16) and thinner >= 4 * lower
-        if can_thin and (keeps_rows or not can_lower):
-            columns = thinner
-        elif can_lower:
-            rows = lower
-        elif frames > 1:
-            frames //= 2
-        else:
-            return
-
-
-def _fit(
-    shapes: list[Shape],
-    need: Callable[[Shape], int],
-    budget: int | None,
-    stage: Stage,
-    frames: int,
-    columns: int,
-) -> Shape:
-    """The first of `shapes` that suits the default allowance and fits in `budget`.
-
-    Strips of under `frames` or `columns` waste the source's chunks.
-    """
-    least = need(shapes[-1])
-    if budget is not None and least > budget:
-        raise RefusedError(
-            f"the job needs {memory.describe_bytes(least)} a worker and memory allows "
-            f"{memory.describe_bytes(budget)}: raise memory"
-        )
-    for shape, smaller in itertools.pairwise(shapes):
-        size = need(shape)
-        thrifty = smaller[1] >= 8 * stage.halo(ROWS) and smaller[2] >= 8 * stage.halo(COLUMNS)
-        thrifty &= smaller[0] >= min(frames, shape[0]) and smaller[2] >= min(columns, shape[2])
-        allowance = least + (STRIP_BYTES if thrifty else GENEROUS_BYTES)
-        if size <= min(allowance, budget or allowance):
-            return shape
-    return shapes[-1]

@@ -41,10 +41,8 @@ def roll(
         first, last = totals[node]
         goal = goals[node]
         inputs = [] if node in given else list(zip(node.inputs, node.reaches[ROWS], strict=True))
-        if inputs and inputs[0][1].tile > 1:
-            goal = inputs[0][1].tiles(Spans(goal, goal)).stop
-        elif node not in writers:
-            anchor = first if node.op.period(ROWS) == 1 else 0
+        if inputs and (node not in writers or inputs[0][1].tile > 1):
+            anchor = first - (first + inputs[0][1].phase) % node.op.tile(ROWS)
             goal = anchor + ceil_to(goal - anchor, node.op.rows_at_once())
         front = np.maximum.accumulate(np.minimum(np.maximum(goal, first), last))
         front[0], front[-1] = first, last

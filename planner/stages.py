@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, lru_cache
 
-from haloband.planner.graph import Node, demands, densities, ordered, readers
-from haloband.planner.ops import Pad, Pointwise, Rescale
+import numpy as np
+
+from haloband.planner.graph import Node, demands, densities, readers
+from haloband.planner.ops import Pad, Pointwise
 from haloband.planner.ranges import AXES, COLUMNS, ROWS, Axis, Span, Spans, ceil_to
-from haloband.planner.recipe import Recipe
 from haloband.planner.rolling import roll
 
 CACHE = 512 << 10
@@ -27,6 +28,10 @@ class Stage:
     """The source, or results of earlier stages."""
     interleaved: bool
     """Whether the image's channels lie side by side."""
+    tiled: bool = False
+    """Whether the job has Winograd layers, for whose sake its other layers interleave too."""
+    statistic: Node | None = None
+    """What its result is gathered into, if that is all it is made for."""
 
     @property
     def output(self) -> Node:
@@ -39,7 +44,13 @@ class Stage:
     @cached_property
     def planewise(self) -> bool:
         """Whether it runs one channel after another."""
-        return not self.interleaved and all(node.op.planewise for node in self.computed)
+        alike = len({node.channels for node in self.nodes}) == 1
+        return (
+            alike
+            and not self.interleaved
+            and not self.tiled
+            and all(n.op.planewise for n in self.computed)
+        )
 
     @cached_property
     def density(self) -> tuple[dict[Node, Fraction], ...]:
@@ -50,7 +61,7 @@ class Stage:
     def period(self) -> tuple[int, ...]:
         """By axis: results this far apart are computed in the same way, edges aside."""
         return tuple(
-            math.lcm(*((n.op.period(axis) / density[n]).numerator for n in self.nodes))
+            math.lcm(*((n.op.period(axis) / density[n]).numerator for n in self.computed))
             for axis, density in zip(AXES, self.density, strict=True)
         )
 
@@ -58,7 +69,7 @@ class Stage:
     def tile(self) -> tuple[int, ...]:
         """By axis: cuts between results waste least at multiples of this."""
         return tuple(
-            max(math.ceil(n.op.period(axis) / density[n]) for n in self.nodes)
+            max((math.ceil(n.op.tile(axis) / density[n]) for n in self.computed), default=1)
             for axis, density in zip(AXES, self.density, strict=True)
         )
 
@@ -107,32 +118,41 @@ class Stage:
         return True
 
     def __reduce__(self) -> tuple[type["Stage"], tuple[object, ...]]:
-        return Stage, (self.nodes, self.inputs, self.interleaved)
+        return Stage, (self.nodes, self.inputs, self.interleaved, self.tiled, self.statistic)
 
     @cached_property
     def overlap(self) -> tuple[dict[Node, int], ...]:
         """By axis: the most samples of each node that a run of results needs beyond its share."""
-        found = []
-        for axis, density in zip(AXES, self.density, strict=True):
-            extra = {self.output: 0}
-            for node in reversed(self.computed):
-                for source, reach in zip(node.inputs, node.reaches[axis], strict=True):
-                    aligned = density[node] * self.tile[axis] == reach.tile and not extra[node]
-                    slack = 0 if aligned and not reach.phase else 2 * (reach.tile - 1)
-                    more = reach.size - (reach.per == 1)
-                    more += math.ceil((extra[node] + slack) * reach.step / reach.per)
-                    extra[source] = max(extra.get(source, 0), more)
-            found.append(extra)
-        return tuple(found)
+        return tuple(self._overlap(axis) for axis in AXES)
+
+    def _overlap(self, axis: Axis) -> dict[Node, int]:
+        tile, cuts = self.tile[axis], self.period[axis] // self.tile[axis] + 1
+        starts = np.arange(min(cuts, 1024)) * tile
+        reads = {self.output: Spans(starts, starts + tile)}
+        for node in reversed(self.computed):
+            for source, reach in zip(node.inputs, node.reaches[axis], strict=True):
+                read = reach.reads(reads[node])
+                reads[source] = reads[source].hull(read) if source in reads else read
+        return {
+            node: max(int((stop - start).max()) - _times(tile, self.density[axis][node]), 0)
+            for node, (start, stop) in reads.items()
+        }
 
     def extent(self, node: Node, axis: Axis, count: int) -> int:
         """The most samples of `node` that `count` results need, cut at a multiple of `tile`."""
-        share = math.ceil(ceil_to(count, self.tile[axis]) * self.density[axis][node])
+        share = _times(ceil_to(count, self.tile[axis]), self.density[axis][node])
         return min(share + self.overlap[axis][node], node.size[axis])
 
     def halo(self, axis: Axis) -> int:
         """How many results' worth of overlap a cut along `axis` costs."""
-        return max(math.ceil(self.overlap[axis][n] / self.density[axis][n]) for n in self.nodes)
+        return self._halos[axis]
+
+    @cached_property
+    def _halos(self) -> list[int]:
+        axes = zip(self.overlap, self.density, strict=True)
+        return [
+            max(_times(extra[n], 1 / density[n]) for n in self.nodes) for extra, density in axes
+        ]
 
     @cached_property
     def step(self) -> int:
@@ -156,43 +176,34 @@ class Stage:
         }
 
     def _stored(self) -> Iterator[Node]:
-        """The nodes whose rows are not certain to be another node's, or to stay in registers."""
+        """The nodes whose rows are not another node's, and need not stay in registers."""
         read_by = readers(self.nodes)
         for node in self.nodes:
-            fused = len(read_by[node]) == 1 and isinstance(read_by[node][0].op, Pointwise | Rescale)
-            if node in self.inputs or not (fused and isinstance(node.op, Pointwise)):
+            reader = read_by[node][0] if len(read_by[node]) == 1 else None
+            fused = reader and isinstance(reader.op, Pointwise) and len(reader.inputs) == 1
+            if node in self.inputs or not (fused or isinstance(node.op, Pad)):
                 yield node
 
     @cached_property
     def block(self) -> int:
         """Columns of the result in a column block: few enough for its rings to stay in cache."""
         density = self.density[COLUMNS]
-        column = sum(
-            size * density[node]
-            for node, size in self.rings.items()
-            if not isinstance(node.op, Pad)
-        )
+        column = sum(size * density[node] for node, size in self.rings.items())
         columns = max(int(CACHE / column), 8 * self.halo(COLUMNS), 64)
         tile = self.tile[COLUMNS]
         if tile > 64:
             return max(1, int(CACHE / column) // tile) * tile
         return int(ceil_to(columns, math.lcm(tile, 64)))
 
+    @property
+    def operations(self) -> list[str]:
+        nodes = [*self.computed, *filter(None, [self.statistic])]
+        return [str(node.op) for node in nodes] or ["copy"]
+
     def __str__(self) -> str:
-        return ", ".join(str(node.op) for node in self.computed) or "copy"
+        return ", ".join(self.operations)
 
 
-def cut_stages(recipe: Recipe) -> tuple[Stage, ...]:
-    """The recipe's stages, each after those it reads."""
-    nodes = ordered(recipe.output)
-    # `wrap` reads the far end of its input, which rolling rows have not reached or have left.
-    cuts = {n.inputs[0] for n in nodes if isinstance(n.op, Pad) and n.op.border == "wrap"}
-    cuts.add(recipe.input)
-    outputs = [node for node in nodes[:-1] if node in cuts and node is not recipe.input]
-    interleaved = recipe.source.interleaved or recipe.source.dtype.kind == "c"
-    stages = []
-    for output in [*outputs, recipe.output]:
-        given = cuts - {output} | {recipe.input}
-        members = tuple(ordered(output, given))
-        stages.append(Stage(members, tuple(n for n in members if n in given), interleaved))
-    return tuple(stages)
+def _times(count: int, ratio: Fraction) -> int:
+    """Rounded up."""
+    return -(-count * ratio.numerator // ratio.denominator)

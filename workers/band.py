@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from haloband.planner.bands import Strip
-from haloband.planner.graph import Node
+from haloband.planner.graph import Node, Spread, Statistic
 from haloband.planner.image import Array, Box
 from haloband.planner.plan import Plan
 from haloband.planner.ranges import Span
+from haloband.planner.stages import Stage
 from haloband.workers.cpu.engine import Window, engine_for
 from haloband.workers.executor import Done
 from haloband.workers.formats.protocol import Reader, Writer
+from haloband.workers.statistics import Statistics, earlier_pass, part_of
+from haloband.workers.store import Store, blank
 
 SOURCE = -1
 """In place of a stage's number: the source image."""
@@ -65,6 +69,19 @@ class Band:
     reader: Reader
     writer: Writer
     neighbours: Neighbours | None = None
+    counts: bool = True
+    """Whether clipped samples are counted."""
+    statistics: Statistics = field(default_factory=dict)
+    """Those of earlier phases. The driver gathers them."""
+
+    @cached_property
+    def _store(self) -> Store:
+        sharing = 1 if self.neighbours else self.plan.workers
+        return Store(self.plan.kept_memory * sharing, self.plan.scratch)
+
+    @cached_property
+    def _pixels(self) -> dict[tuple[Node, Span], Array]:
+        return {}
 
     def run(self, strip: Strip) -> Done:
         return self.finish(self.start(strip))
@@ -75,15 +92,27 @@ class Band:
         return Pending(strip, list(self._requests(strip.stage, strip.box, core)))
 
     def finish(self, pending: Pending) -> Done:
-        """Reads, computes and writes a strip."""
-        stage, _, box = pending.strip
-        windows = [self._window(request, pending) for request in pending.requests]
-        out, marker = self.writer.buffer(box), self.plan.recipe.result.nodata
-        clipped = engine_for(self.plan.stages[stage]).run(
-            windows, box.rows, box.columns, out, marker
-        )
-        del windows
-        receipt = self.writer.write(box, out)
+        """Reads and computes a strip, and then writes it, keeps it or sums it up."""
+        number, _, box = pending.strip
+        stage, clipped, receipt = self.plan.stages[number], 0, None
+        if len(self.plan.phases) > 1:
+            self._store.keep_only(self.plan.needed_from(number))
+        if stage is self.plan.stages[-1]:
+            out, marker = self.writer.buffer(box), self.plan.recipe.result.nodata
+            clipped = engine_for(stage).run(
+                self._windows(pending), box.rows, box.columns, out, marker, self.counts
+            )
+            receipt = self.writer.write(box, out)
+        elif node := stage.statistic:
+            frames = zip(range(*box.frames), self._computed(pending), strict=True)
+            receipt = [
+                part_of(
+                    node, samples, earlier_pass(node, frame, self.plan.origins, self.statistics)
+                )
+                for frame, samples in frames
+            ]
+        else:
+            self._store.put(number, stage.output, _interleaves(stage), box, self._computed(pending))
         return Done(pending.strip, receipt, clipped, pending.halo_bytes, pending.halo_bytes_rebuilt)
 
     def rows(self, stage: int, box: Box) -> Array:
@@ -93,51 +122,84 @@ class Band:
         """
         if stage == SOURCE:
             return self.reader.read(box)
-        pending = Pending(Strip(stage, 0, box))
-        return self._computed(stage, box, list(self._requests(stage, box, None)), pending)
+        pixels = self._store.get(stage, box)
+        if pixels is None:
+            pixels = self._computed(
+                Pending(Strip(stage, 0, box), list(self._requests(stage, box, None)))
+            )
+        return pixels
+
+    def close(self) -> None:
+        if len(self.plan.phases) > 1:
+            self._store.keep_only(())
 
     def _requests(self, stage: int, box: Box, core: Span | None) -> Iterator[Request]:
         for node, rows, columns in self.plan.stages[stage].windows(box.rows, box.columns):
-            origin = self.plan.origins[node]
             parts = (Box(box.frames, span, columns) for span in rows)
-            pieces = [piece for part in parts for piece in self._pieces(origin, part, core)]
-            yield Request(origin, box.frames, columns, pieces)
+            pieces = [piece for part in parts for piece in self._pieces(node, part, core)]
+            yield Request(self.plan.origins.get(node, SOURCE), box.frames, columns, pieces)
 
-    def _pieces(self, stage: int, box: Box, core: Span | None) -> Iterator[Piece]:
-        if core is None or self.neighbours is None or stage != SOURCE:
-            yield Piece(box.rows, lambda: self.rows(stage, box))
+    def _pieces(self, node: Node, box: Box, core: Span | None) -> Iterator[Piece]:
+        """With a `core`, neighbours are asked for what is theirs."""
+        if isinstance(node.op, Statistic | Spread):
+            shape = (box.frames.size, node.channels, box.rows.size, box.columns.size)
+            yield Piece(box.rows, lambda: np.broadcast_to(self._pixel(node, box.frames), shape))
             return
-        above, below = Span(box.rows.start, core.start), Span(core.stop, box.rows.stop)
-        for span in (above, core, below):
-            part = box._replace(rows=span.overlap(box.rows))
-            if part.rows.size and span is core:
-                yield from self._pieces(stage, part, None)
-            elif part.rows.size:
-                yield from self.neighbours.request(stage, part)
+        stage = self.plan.origins[node]
+        if core is None or self.neighbours is None:
+            cuts = [box.rows] if stage == SOURCE else self._store.cuts(stage, box)
+            yield from (self._local(stage, Box(box.frames, rows, box.columns)) for rows in cuts)
+        elif stage == SOURCE:
+            for span in (Span(box.rows.start, core.start), core, Span(core.stop, box.rows.stop)):
+                part = box._replace(rows=span.overlap(box.rows))
+                if part.rows.size:
+                    yield from (
+                        [self._local(stage, part)]
+                        if span is core
+                        else self.neighbours.request(stage, part)
+                    )
+        elif any(phase.stage == stage for phase in self.plan.phases):
+            yield from self.neighbours.request(stage, box)
+        else:
+            yield self._local(stage, box)
 
-    def _window(self, request: Request, pending: Pending) -> Window:
-        stage, frames, columns, pieces = request
-        arrays = []
-        for piece in pieces:
-            pixels = piece.wait()
-            if pixels is None:
-                pixels = self.rows(stage, Box(frames, piece.rows, columns))
-                pending.halo_bytes_rebuilt += pixels.nbytes
-            elif piece.remote:
-                pending.halo_bytes += pixels.nbytes
-            arrays.append(pixels)
-        return Window(tuple([piece.rows for piece in pieces]), columns, arrays)
+    def _local(self, stage: int, box: Box) -> Piece:
+        return Piece(box.rows, lambda: self.rows(stage, box))
 
-    def _computed(self, stage: int, box: Box, requests: list[Request], pending: Pending) -> Array:
-        windows = [self._window(request, pending) for request in requests]
-        out = _blank(self.plan.stages[stage].output, box, self.plan.stages[stage].interleaved)
-        engine_for(self.plan.stages[stage]).run(windows, box.rows, box.columns, out)
+    def _pixel(self, node: Node, frames: Span) -> Array:
+        """A statistic, or something made of statistics."""
+        node = node.inputs[0] if isinstance(node.op, Spread) else node
+        stage = self.plan.origins[node]
+        if isinstance(node.op, Statistic):
+            pixels = [self.statistics[stage, frame].pixel for frame in range(*frames)]
+            return np.array(pixels)[..., None, None]
+        if (node, frames) not in self._pixels:
+            self._pixels[node, frames] = self.rows(stage, Box(frames, Span(0, 1), Span(0, 1)))
+        return self._pixels[node, frames]
+
+    def _windows(self, pending: Pending) -> list[Window]:
+        windows = []
+        for stage, frames, columns, pieces in pending.requests:
+            arrays = []
+            for piece in pieces:
+                pixels = piece.wait()
+                if pixels is None:
+                    pixels = self.rows(stage, Box(frames, piece.rows, columns))
+                    pending.halo_bytes_rebuilt += pixels.nbytes
+                elif piece.remote:
+                    pending.halo_bytes += pixels.nbytes
+                arrays.append(pixels)
+            windows.append(Window(tuple([piece.rows for piece in pieces]), columns, arrays))
+        return windows
+
+    def _computed(self, pending: Pending) -> Array:
+        number, _, box = pending.strip
+        stage = self.plan.stages[number]
+        out = blank(stage.output, box, _interleaves(stage))
+        engine_for(stage).run(self._windows(pending), box.rows, box.columns, out)
         return out
 
 
-def _blank(node: Node, box: Box, interleaved: bool) -> Array:
-    """An array for `box` whose rows are each contiguous, so that any of its rows are laid out alike."""
-    frames, rows, columns = (span.size for span in box)
-    if interleaved:
-        return np.empty((frames, rows, columns, node.channels), node.dtype).transpose(0, 3, 1, 2)
-    return np.empty((frames, rows, node.channels, columns), node.dtype).transpose(0, 2, 1, 3)
+def _interleaves(stage: Stage) -> bool:
+    """Whether a stage's result is held interleaved."""
+    return stage.interleaved or (stage.tiled and stage.output.channels >= 8)

@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from haloband.planner.bands import Strip
 from haloband.planner.errors import CancelledError
+from haloband.planner.graph import Node
+from haloband.planner.image import Array
 from haloband.planner.plan import Phase, Plan
 from haloband.workers.formats.protocol import Source, Target
 from haloband.workers.leases import Leases
+from haloband.workers.statistics import Statistics, combined, concluded, earlier_pass
 
 if TYPE_CHECKING:
     from haloband.workers.resume.journal import Journal
@@ -53,6 +56,9 @@ class Ledger:
     """Of the largest actor. The runner measures threads itself."""
     vector_unit: str = ""
     """Set by an executor whose workers run elsewhere."""
+    statistics: Statistics = field(default_factory=dict)
+    """Those that are complete. Bands need them before the next phase."""
+    _gathering: dict[tuple[int, int], tuple[Array, int]] = field(default_factory=dict)
     _pixels: dict[int, int] = field(default_factory=dict)
 
     def check(self) -> None:
@@ -84,7 +90,20 @@ class Ledger:
             self.target.accept(box, done.receipt)
             if self.journal:
                 self.journal.note(box, done.receipt, done.clipped)
+        elif node := self.plan.stages[stage].statistic:
+            for frame, part in enumerate(done.receipt, box.frames.start):
+                self._gather(node, (stage, frame), part, box.rows.size * box.columns.size)
         self._count(done)
+
+    def _gather(self, node: Node, key: tuple[int, int], part: Array, pixels: int) -> None:
+        if key in self._gathering:
+            whole, before = self._gathering.pop(key)
+            part, pixels = combined(node, whole, part), before + pixels
+        if pixels < math.prod(node.inputs[0].size):
+            self._gathering[key] = part, pixels
+        else:
+            earlier = earlier_pass(node, key[1], self.plan.origins, self.statistics)
+            self.statistics[key] = concluded(node, part, earlier)
 
     def _count(self, done: Done) -> None:
         stage, _, box = done.strip

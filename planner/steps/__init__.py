@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from haloband.planner.errors import RefusedError, refusal
-from haloband.planner.steps import filters, layers, pointwise
+from haloband.planner.steps import filters, layers, onnx, pointwise, standardize
 from haloband.planner.steps.base import Step
 
 PIPELINE_VERSION = 1
@@ -24,6 +24,13 @@ STEPS: dict[str, type[Step]] = {
     "sobel": filters.Sobel,
     "laplace": filters.Laplace,
     "conv2d": layers.Conv2d,
+    "conv_transpose2d": layers.ConvTranspose2d,
+    "max_pool": layers.MaxPool,
+    "avg_pool": layers.AvgPool,
+    "onnx": onnx.Onnx,
+    "softmax": layers.Softmax,
+    "argmax": layers.Argmax,
+    "standardize": standardize.Standardize,
     "scale": pointwise.Scale,
     "clip": pointwise.Clip,
     "abs": pointwise.Abs,

@@ -1,17 +1,20 @@
 """Network layers. Arguments mean what they mean in PyTorch."""
 
-from fractions import Fraction
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
-import numpy as np
 from pydantic import BeforeValidator, Field
 
 from haloband.planner import kernels
 from haloband.planner.errors import RefusedError
 from haloband.planner.graph import FLOAT32, Node
-from haloband.planner.layers import convolution
-from haloband.planner.ops import Conv, Pair, cast, pad, pointwise, slide
-from haloband.planner.ranges import AXES, Border
+from haloband.planner.layers import channels
+from haloband.planner.layers.convolution import convolution, transposed
+from haloband.planner.layers.network import Tensor, run_network
+from haloband.planner.layers.pooling import Pool
+from haloband.planner.ops import Conv, Pair, pointwise
+from haloband.planner.ranges import Border
 from haloband.planner.signal import Signal
 from haloband.planner.steps.base import PerAxis, Step, Weights
 
@@ -38,57 +41,47 @@ def _padding(value: Any) -> Any:
 Padding = Annotated[PerAxis[PerAxis[Amount]] | Literal["same", "valid"], BeforeValidator(_padding)]
 
 
-class Conv2d(Step):
-    """A convolutional layer, with OIHW weights."""
-
-    op: Literal["conv2d"] = "conv2d"
+class Layer(Step):
     weight: Weights
     bias: Weights | None = None
     stride: PerAxis[Count] = (1, 1)
-    padding: Padding = ((0, 0), (0, 0))
     dilation: PerAxis[Count] = (1, 1)
     groups: Count = 1
-    padding_mode: PaddingMode = "zeros"
     activation: Activation | None = None
     file_arguments: ClassVar[tuple[str, ...]] = ("weight", "bias")
 
+    def conv(self) -> Conv:
+        if self.weight.ndim != 4:
+            raise RefusedError(f"weight has shape {self.weight.shape}: give it four axes")
+        return Conv(
+            self.weight.astype(FLOAT32, copy=False), self.stride, self.dilation, self.groups
+        )
+
+    def activated(self, node: Node) -> Node:
+        return pointwise(self.activation, node) if self.activation else node
+
+
+class Conv2d(Layer):
+    """A convolutional layer, with OIHW weights."""
+
+    op: Literal["conv2d"] = "conv2d"
+    padding: Padding = ((0, 0), (0, 0))
+    padding_mode: PaddingMode = "zeros"
+
     def channels(self) -> int:
-        shape = self.weight.shape
-        if len(shape) != 4:
-            raise RefusedError(f"weight has shape {shape}: give it four axes, OIHW")
-        return int(shape[1]) * self.groups
+        return int(self.conv().weights.shape[1]) * self.groups
 
     def apply(self, signal: Signal) -> Signal:
-        source = cast(signal.real(), FLOAT32)
-        self._check(source.channels)
-        op = Conv(self.weight.astype(FLOAT32, copy=False), self.stride, self.dilation, self.groups)
+        op, border = self.conv(), BORDERS[self.padding_mode]
         before, after = self._margins(op)
-        known = pointwise("known", source) if signal.holes else source
-        node = convolution(known, op, before, after, BORDERS[self.padding_mode])
-        if self.bias is not None:
-            node = pointwise("add", node, self.bias)
-        if self.activation:
-            node = pointwise(self.activation, node)
-        centres = [Fraction(op.extent(axis) - 1, 2) - before[axis] for axis in AXES]
-        if signal.holes:
-            node = self._with_holes(node, source, (int(centres[0] // 1), int(centres[1] // 1)))
-        grid = tuple(signal.grid[a].resampled(centres[a], Fraction(self.stride[a])) for a in AXES)
-        return signal.but(node, keeps_range=False, keeps_channels=False, grid=grid)
 
-    def _check(self, channels: int) -> None:
-        if channels != self.channels():
-            raise RefusedError(
-                f"weight of shape {self.weight.shape} with groups={self.groups} takes "
-                f"{self.channels()} channels and the image has {channels}: check weight and axes"
-            )
-        outputs = len(self.weight)
-        if outputs % self.groups:
-            raise RefusedError(f"groups={self.groups} must divide the {outputs} output channels")
-        if self.bias is not None and self.bias.shape != (outputs,):
-            raise RefusedError(f"bias has shape {self.bias.shape}: it must be ({outputs},)")
+        def build(x: Tensor) -> Tensor:
+            node = convolution(x.node, op, before, after, border, self.bias)
+            return x.windowed(self.activated(node), op, before)
+
+        return run_network(signal, build)
 
     def _margins(self, op: Conv) -> tuple[Pair, Pair]:
-        kernels.check_extent(max(op.extent(0), op.extent(1)))
         if self.padding == "valid":
             return (0, 0), (0, 0)
         if self.padding == "same":
@@ -99,13 +92,81 @@ class Conv2d(Step):
         (top, bottom), (left, right) = self.padding
         return (top, left), (bottom, right)
 
-    def _with_holes(self, node: Node, source: Node, first: Pair) -> Node:
-        """`node`, missing where any channel of `source` is missing under the kernel's centre."""
-        holes = pointwise("holes_of", pointwise("constant", source, 0), source)
-        holes = slide(holes, Conv(np.ones((1, source.channels, 1, 1))))
-        rows, columns = (
-            first[a] + (node.size[a] - 1) * self.stride[a] + 1 - source.size[a] for a in AXES
+
+class ConvTranspose2d(Layer):
+    """A transposed convolutional layer, with IOHW weights."""
+
+    op: Literal["conv_transpose2d"] = "conv_transpose2d"
+    padding: PerAxis[Amount] = (0, 0)
+    output_padding: PerAxis[Amount] = (0, 0)
+
+    def channels(self) -> int:
+        return len(self.conv().weights)
+
+    def apply(self, signal: Signal) -> Signal:
+        op, (rows, columns) = self.conv(), self.padding
+        after = (rows - self.output_padding[0], columns - self.output_padding[1])
+
+        def build(x: Tensor) -> Tensor:
+            node = transposed(x.node, op, self.padding, after, self.bias)
+            return x.scattered(self.activated(node), op, self.padding)
+
+        return run_network(signal, build)
+
+
+class Pooling(Step):
+    kernel_size: PerAxis[Count]
+    stride: PerAxis[Count] | None = None
+    padding: PerAxis[Amount] = (0, 0)
+    ceil_mode: bool = False
+
+    def pooled(self, signal: Signal, dilation: Pair, how: Callable[[Pool, Node], Node]) -> Signal:
+        size, padding = self.kernel_size, self.padding
+        if any(2 * amount > length for amount, length in zip(padding, size, strict=True)):
+            raise RefusedError("padding may be at most half of kernel_size")
+        pool = Pool(size, self.stride or size, dilation, padding, padding, self.ceil_mode)
+        return run_network(
+            signal, lambda x: x.windowed(how(pool, x.node), pool.window(), padding), planewise=True
         )
-        holes = pad(holes, (-first[0], -first[1]), (rows, columns), "constant")
-        spread = Conv(np.ones((node.channels, 1, 1, 1)), self.stride)
-        return pointwise("holes_of", node, slide(holes, spread))
+
+
+class MaxPool(Pooling):
+    """The greatest sample in each window."""
+
+    op: Literal["max_pool"] = "max_pool"
+    dilation: PerAxis[Count] = (1, 1)
+
+    def apply(self, signal: Signal) -> Signal:
+        return self.pooled(signal, self.dilation, Pool.maximum)
+
+
+class AvgPool(Pooling):
+    """The mean of each window."""
+
+    op: Literal["avg_pool"] = "avg_pool"
+    count_include_pad: bool = True
+
+    def apply(self, signal: Signal) -> Signal:
+        return self.pooled(
+            signal, (1, 1), partial(Pool.mean, counts_padding=self.count_include_pad)
+        )
+
+
+class Softmax(Step):
+    """Probabilities from scores, across channels."""
+
+    op: Literal["softmax"] = "softmax"
+
+    def apply(self, signal: Signal) -> Signal:
+        return signal.but(channels.softmax(signal.real()), keeps_range=False)
+
+
+class Argmax(Step):
+    """The number of the greatest channel; of the first, if several are."""
+
+    op: Literal["argmax"] = "argmax"
+
+    def apply(self, signal: Signal) -> Signal:
+        node = signal.real()
+        labels = channels.reduce(node, "argmax")
+        return signal.but(labels, keeps_range=False, keeps_channels=False, classes=node.channels)

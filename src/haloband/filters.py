@@ -13,6 +13,7 @@ from haloband.planner.steps.layers import Activation, PaddingMode
 
 REMEMBERED_BYTES = 16 << 20
 """A pipeline with larger weights is not kept for the next call."""
+_PLAIN = (str, int, float, np.number)
 _pipelines: Recent[Pipeline] = Recent(16)
 
 
@@ -201,8 +202,10 @@ def _pipeline(kind: type[Pipeline], **step: Any) -> Pipeline:
 
 def _frozen(value: Any) -> Any:
     """`value` as a key, which is unhashable unless it will always mean the same."""
+    if value is None or isinstance(value, _PLAIN):
+        return value
     if isinstance(value, np.ndarray) and value.nbytes <= REMEMBERED_BYTES:
         return value.shape, value.dtype, value.tobytes()
     if isinstance(value, list | tuple):
         return tuple(map(_frozen, value))
-    return value if value is None or isinstance(value, int | float | str | np.number) else []
+    return []

@@ -18,16 +18,14 @@ from haloband.planner.planning import make_plan
 from haloband.planner.recipe import make_recipe
 from haloband.planner.steps import StepLike, parse_pipeline, parse_steps
 from haloband.planner.steps.base import Step, network_channels
-from haloband.workers.cpu.buffers import aligned
 from haloband.workers.executor import Executor, Ledger
 from haloband.workers.executors import executor_for
 from haloband.workers.formats.arrays import ArrayImage
 from haloband.workers.formats.protocol import Source
+from haloband.workers.results import blank
 
 T = TypeVar("T")
 Nodata = float | Literal["none"] | None
-ALIGNED_FROM = 1 << 18
-"""Results of this many bytes start on a cache line, which their stores repay."""
 
 
 class Recent(Generic[T]):
@@ -66,8 +64,10 @@ class Pipeline:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """A pipeline file. The files that it names are found beside it."""
+        """An ONNX model, or a pipeline file. The files that it names are found beside it."""
         file = Path(path)
+        if file.suffix.lower() == ".onnx":
+            return cls([{"op": "onnx", "model": file}])
         try:
             document = json.loads(file.read_bytes())
         except OSError as error:
@@ -116,10 +116,10 @@ class Pipeline:
             source = ArrayImage(plan.recipe.source, pixels)
         result = plan.recipe.result
         if out is None:
-            out = _blank(result)
+            out = blank(result)
         else:
             _check_out(out, result, pixels)
-        executor.execute(source, Ledger(plan, ArrayImage(result, out)))
+        executor.execute(source, Ledger(plan, ArrayImage(result, out), counts=False))
         return out
 
     def plan(self, array: ArrayLike, options: Options) -> Plan:
@@ -184,28 +184,22 @@ def _loaded(steps: Sequence[Step], folder: Path) -> tuple[Step, ...]:
     def load(name: str) -> Array:
         from haloband.workers.formats.kernels import load_array
 
-        return load_array(folder / name)
+        return load_array(name)
 
-    return tuple(step.loaded(load) for step in steps)
+    def located(step: Step) -> Step:
+        paths = {name: str(folder / file) for name, file in step.files().items()}
+        return step.model_copy(update=paths) if paths else step
 
-
-def _blank(image: Image) -> Array:
-    try:
-        if image.nbytes < ALIGNED_FROM:
-            return np.empty(image.shape, image.dtype)
-        return aligned(image.nbytes).view(image.dtype).reshape(image.shape)
-    except (MemoryError, ValueError):
-        raise RefusedError(
-            f"a result of shape {image.shape} does not fit in memory: write it to a file with run"
-        ) from None
+    return tuple(located(step).loaded(load) for step in steps)
 
 
 def _check_out(out: Array, result: Image, pixels: Array) -> None:
     if not isinstance(out, np.ndarray) or not out.flags.writeable:
         raise RefusedError("out must be a NumPy array that can be written to")
-    if out.shape != result.shape or out.dtype.name != result.dtype.name:
+    if out.shape != result.shape or out.dtype.newbyteorder("=") != result.dtype:
         raise RefusedError(
-            f"out is {out.dtype} of shape {out.shape}: it must be {result.dtype} of shape {result.shape}"
+            f"out is {out.dtype} of shape {out.shape}: "
+            f"it must be {result.dtype} of shape {result.shape}"
         )
     if np.may_share_memory(out, pixels):
         try:

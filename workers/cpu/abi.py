@@ -12,8 +12,11 @@ import numpy as np
 MAX_VIEWS = 6
 CONSTANT = -1 << 62
 """In place of a column to copy: the padding's constant."""
-ROWS_SLACK = 3
-"""A row table repeats its last entry this often for each unit of stride, for a ragged tile."""
+ROWS = 4
+"""The most rows in a tile whose vectors run along rows."""
+ROWS_SLACK = 2 * ROWS
+"""For each unit of stride, a row table repeats its last entry this often: a ragged tile reads past
+the last row, and so does a prefetch."""
 
 
 def _integers(names: str) -> list[tuple[str, type]]:
@@ -30,12 +33,13 @@ CALL = np.dtype(
         *_integers("function fronts lead left right channels constants scratch"),
         *_integers("weights table count inputs groups height width"),
         *_integers("kernel_y kernel_x stride_y stride_x dilation_y dilation_x phase_y phase_x"),
+        *_integers("output_y output_x planes products plane_pitch"),
         ("views", VIEW, MAX_VIEWS),
     ]
 )
 """One leaf on one column block. View 0 is the output; the operation's inputs follow, and then
 the other operands of its formula. `height` and `width` are the first input's; `scratch` is an
-offset into the arena; what `weights`, `table` and `count` hold is up to the leaf."""
+offset into the arena; what `weights`, `table`, `count` and the last three hold is up to the leaf."""
 
 PROGRAM = np.dtype(
     _integers("calls blocks length steps patience planes entries entry_count tables")
@@ -78,6 +82,12 @@ class Access(NamedTuple):
     """Whether the view's marker stands for NaN."""
     on_load: str = "copy"
     """A pointwise function of what is loaded."""
+    prefetched: bool = False
+    """Whether it lies outside the arena, and the leaf should ask for its next rows early."""
+    streams: bool = False
+    """Whether whole vectors are stored at aligned addresses, past the cache."""
+    counts: bool = False
+    """Whether samples that do not fit an integer are counted."""
 
 
 class Instruction(NamedTuple):
@@ -99,3 +109,5 @@ class Variant(NamedTuple):
     """Turns a tile's sums into what is stored. Its last value is the result."""
     shape: tuple[int, ...] = ()
     """Figures that the leaf's module explains."""
+    reduces: str = "sum"
+    """How the samples of a window, or of a pixel, become one."""

@@ -20,6 +20,7 @@ import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
 
+from haloband.planner.layers import winograd
 from haloband.workers.cpu.abi import Variant
 from haloband.workers.cpu.unit import Unit, host_unit
 
@@ -78,7 +79,12 @@ def folder() -> Path:
 @functools.cache
 def _sources() -> str:
     here = Path(__file__).parent
-    files = [here / "abi.py", here / "compiler.py", *sorted((here / "leaves").glob("*.py"))]
+    files = [
+        here / "abi.py",
+        here / "compiler.py",
+        Path(winograd.__file__),
+        *sorted((here / "leaves").glob("*.py")),
+    ]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -28,6 +28,8 @@ from haloband.workers.cpu.tasks import Held
 KEPT_ARENA = 32 << 20
 """A thread keeps an arena of up to this many bytes for its next job."""
 KEPT_PROGRAMS = 256
+STREAMED_BYTES = 6 << 20
+"""A strip of this size would leave the cache before anyone read it."""
 DRIVER = abi.Variant("driver")
 _COUNTS = struct.Struct("2q")
 _SLOT = struct.Struct("4q")
@@ -84,6 +86,7 @@ class Engine:
         columns: Span,
         out: Array,
         marker: float | None = None,
+        counts: bool = False,
     ) -> int:
         """Fills `out`, with `marker` for NaN if it is of integers. Returns the samples clipped."""
         target = _as_real(out) if out.dtype.kind == "c" else out
@@ -92,12 +95,14 @@ class Engine:
             rows,
             columns,
             marker,
+            counts,
             target.dtype,
+            target.flags.aligned,
             target.strides[1::2],
             *[(w.rows, w.columns, w.pieces[0].dtype, w.pieces[0].strides[1::2]) for w in windows],
         )
         runnable = self._runnables.get(key) or self._build(
-            key, windows, rows, columns, target, marker
+            key, windows, rows, columns, target, marker, counts
         )
         if arena.size < runnable.arena:
             arena.reserve(runnable.arena)
@@ -125,13 +130,16 @@ class Engine:
         columns: Span,
         out: Array,
         marker: float | None,
+        counts: bool,
     ) -> Runnable:
         stage = self._stage
         helds = tuple(
             self._held(window.pieces[0], node.op.marker if isinstance(node.op, Input) else None)
             for node, window in zip(stage.inputs, windows, strict=True)
         )
-        result = self._held(out, marker if out.dtype.kind in "iu" else None)
+        rounds, large = out.dtype.kind != "f", out.nbytes >= STREAMED_BYTES and out.flags.aligned
+        result = self._held(out, marker if rounds else None)
+        result = result._replace(large=large, counts=counts and rounds)
         # Strips that touch no edge differ only in where they are, which a program does not know.
         moved = rows.start - rows.start % stage.period[ROWS] if stage.is_inner(rows) else None
         places = [

@@ -8,6 +8,7 @@ import numpy as np
 
 from haloband.planner.graph import Node
 from haloband.planner.image import Array
+from haloband.planner.layers.channels import Concat
 from haloband.planner.ops import Join, Pad, Window
 from haloband.planner.ranges import COLUMNS, Span, fold
 from haloband.workers.cpu import abi
@@ -35,6 +36,8 @@ class Link(NamedTuple):
     scratch: int
     arrays: tuple[Array, ...]
     """What the record points to."""
+    channel: int = 0
+    """The first that it writes, of the tensor that it is a part of."""
 
 
 @dataclass(eq=False)
@@ -68,7 +71,7 @@ class Linked:
             yield from self._margins(node, node.op)
 
     def _task(self, node: Node, task: Task) -> Iterator[Link]:
-        views = (node, *node.inputs)
+        views, windows = (node, *node.inputs), (1, 1 + (task.ahead or 0))
         stride = task.base.stride[COLUMNS] if isinstance(task.base, Window) else 1
 
         def variant(
@@ -76,17 +79,23 @@ class Linked:
         ) -> Variant:
             lanes = (along,) * len(views) if isinstance(along, str) else along
             accesses = [
-                self._access(view, direction, node, stride if index == 1 else 1)
+                self._access(view, direction, node, stride if index in windows else 1)
                 for index, (view, direction) in enumerate(zip(views, lanes, strict=True))
             ]
             accesses[1] = accesses[1]._replace(on_load=task.on_load)
+            for index in {0, *windows}:
+                accesses[index] = accesses[index]._replace(prefetched=bool(self.held(views[index])))
             return Variant(leaf, node.dtype.str, lanes[0], tuple(accesses), task.formula, shape)
 
         pixels = (
             [v for v in views if is_interleaved(v)] if isinstance(task.base, Relayout) else views
         )
         dense = all(self._dense(view, node.channels) for view in pixels)
-        request = Request(node, task.interleaved, dense, variant)
+        result = self.held(node)
+        streams = bool(
+            result and result.large and result.dtype == node.dtype and result.dense(node.channels)
+        )
+        request = Request(node, task.interleaved, dense, streams, variant)
         # A vector of per-channel constants may start at any channel.
         repeats = node.channels * self.planes + 4 * host_unit().lanes(node.dtype)
         with np.errstate(over="ignore"):
@@ -97,6 +106,8 @@ class Linked:
         fields: dict[str, int | Array] = {
             "channels": node.channels,
             "groups": 1,
+            "output_y": node.size[0],
+            "output_x": node.size[1],
             "height": node.inputs[0].size[0],
             "width": node.inputs[0].size[1],
             "constants": np.array([constant.ctypes.data for constant in constants], np.int64),
@@ -119,11 +130,27 @@ class Linked:
                     record["views"]["marker"][index] = _bits(held)
             places = tuple((self.joins.get(view, view),) * 2 for view in views)
             whole = Span(0, node.size[COLUMNS])
-            yield Link(record, node, node, whole, places, packed.scratch, (*arrays, *constants))
+            yield Link(
+                record,
+                node,
+                node,
+                whole,
+                places,
+                packed.scratch,
+                (*arrays, *constants),
+                self._first_channel(node),
+            )
+
+    def _first_channel(self, node: Node) -> int:
+        join = self.joins.get(node)
+        if not join or not isinstance(join.op, Concat):
+            return 0
+        return sum(part.channels for part in join.inputs[: join.inputs.index(node)])
 
     def _dense(self, view: Node, channels: int) -> bool:
         held = self.held(view)
-        return view.channels == channels and (held is None or held.dense(channels))
+        whole = view.channels == self.home(view).channels == channels
+        return whole and (held is None or held.dense(channels))
 
     def _access(self, view: Node, along: Along, reader: Node, step: int) -> Access:
         held = self.held(view)
@@ -136,7 +163,12 @@ class Linked:
             stride = pitch // dtype.itemsize
             if pitch % dtype.itemsize or not 0 <= stride <= 4:
                 stride = None
-        return Access(dtype.str, stride, bool(held and held.marker is not None))
+        return Access(
+            dtype.str,
+            stride,
+            bool(held and held.marker is not None),
+            counts=bool(held and held.counts),
+        )
 
     def _margins(self, node: Node, op: Pad) -> Iterator[Link]:
         source, before = node.inputs[0], op.before[COLUMNS]

@@ -5,13 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from haloband.planner.graph import Node, Op, ordered
+from haloband.planner.graph import Node, Op, Spread, ordered
 from haloband.planner.image import Array
+from haloband.planner.layers.channels import Concat, select
 from haloband.planner.ops import Pad, Pointwise, Rescale
 from haloband.planner.ranges import COLUMNS, Span, ceil_to
 from haloband.planner.stages import Stage
+from haloband.workers.cpu.abi import MAX_VIEWS
 from haloband.workers.cpu.fusion import Group, fuse
-from haloband.workers.cpu.packing import packer
+from haloband.workers.cpu.packing import PACKERS, packer
 from haloband.workers.cpu.tasks import AS_IS, COPY, Columns, External, Held, Relayout, Task
 
 EDGE = 16
@@ -38,17 +40,34 @@ class Lowering:
         self._lowered = dict(self.externals)
         self._fetched: dict[tuple[object, ...], Node] = {}
         self._margins: set[Node] = set()
-        # The layout that each node would have if every input were laid out as its axes say.
-        # Leaves are chosen by it, and not by strides, so that the bits depend on the plan alone.
-        self._nominal = dict.fromkeys(inputs, stage.interleaved)
+        self._nominal = _layouts(output, stage)
         nodes = ordered(output, inputs)
         groups = fuse(nodes, inputs, lambda op: packer(op).finishes)
         for node in nodes:
             if node in groups:
                 self._lowered[node] = self._group(node, groups[node])
-            elif isinstance(node.op, Pad) and node not in inputs:
-                self._nominal[node] = self._nominal[node.inputs[0]]
+            elif isinstance(node.op, Concat) and node not in inputs:
+                self._lowered[node] = self._concatenated(node)
         self.nodes = ordered(self._written(output, result))
+
+    def _concatenated(self, node: Node) -> Node:
+        interleaved = self._nominal[node]
+        parts = (
+            self._fetch(part, interleaved).then(Task(interleaved, COPY)) for part in node.inputs
+        )
+        return Node(node.op, tuple(parts), node.channels, node.size, node.dtype)
+
+    def _operand(self, node: Node, root: Node, interleaved: bool, *, flat: bool) -> Node:
+        """`node` as a formula for `root` reads it."""
+        if flat and node.channels < root.channels:
+            widened = select(node, [0] * root.channels)
+            self._nominal[widened] = False
+            self._lowered[widened] = self._group(widened, Group(widened))
+            node = widened
+        fetched = self._fetch(node, interleaved)
+        held = root_of(fetched).op
+        broken = flat and isinstance(held, External) and not held.held.dense(fetched.channels)
+        return self._fetch(node, interleaved, ring=True) if broken else fetched
 
     def _channels(self, node: Node) -> int:
         return 1 if self._stage.planewise else node.channels
@@ -56,15 +75,10 @@ class Lowering:
     def _group(self, root: Node, group: Group) -> Node:
         formula, constants = group.formula(self._total)
         operands, base = group.operands(), group.base
-        if base:
-            inherited = self._nominal[base.inputs[0]]
-            interleaved = packer(base.op).interleaved(base, inherited, self._stage)
-        else:
-            interleaved = self._nominal[max(operands, key=lambda node: node.channels)]
-        self._nominal[root] = interleaved
-        interleaved &= self._channels(root) > 1
+        interleaved = self._nominal[base or root] and self._channels(root) > 1
         task = Task(interleaved, formula, constants, base.op if base else None)
-        others = tuple(self._fetch(node, interleaved) for node in operands)
+        flat = interleaved and packer(task.base).runs_flat(task.base)
+        others = tuple(self._operand(node, root, interleaved, flat=flat) for node in operands)
 
         def make(*first: Node) -> Node:
             return Node(task, first + others, self._channels(root), root.size, root.dtype)
@@ -72,26 +86,43 @@ class Lowering:
         if not base:
             return make()
         source = base.inputs[0]
-        in_place = packer(base.op).reads_in_place(base.op, interleaved)
-        if in_place and isinstance(source.op, Pointwise) and source.op.function in ON_LOAD:
-            task, source = replace(task, on_load=source.op.function), source.inputs[0]
-        if in_place and (parts := self._split(source, base, interleaved)):
+        chooser = packer(base.op)
+        if chooser.converts(base.op, interleaved) and _function(source) in ON_LOAD:
+            task, source = replace(task, on_load=_function(source)), source.inputs[0]
+        lying = (
+            self._where_it_lies(source, interleaved)
+            if chooser.converts(base.op, interleaved)
+            else None
+        )
+        if (
+            lying
+            and chooser.in_place(base.op)
+            and (parts := self._split(source, lying, base, interleaved))
+        ):
             if len(parts) == 1:
                 return make(*parts.values())
             return _joined({span: make(node) for span, node in parts.items()})
+        if lying and len(others) + 3 <= MAX_VIEWS:
+            task, others = replace(task, ahead=len(others) + 1), (*others, lying)
         return make(self._fetch(source, interleaved, ring=True))
 
-    def _split(self, source: Node, base: Node, interleaved: bool) -> dict[Span, Node]:
-        """Inputs by output column, if all but the padded columns can be read where they lie."""
+    def _where_it_lies(self, source: Node, interleaved: bool) -> Node | None:
+        """`source` with only its rows padded, if it is a dense input of the stage."""
         padding = source.op if isinstance(source.op, Pad) and source not in self.externals else None
         external = self.externals.get(source.inputs[0] if padding else source)
         if not external or not isinstance(external.op, External):
-            return {}
-        held, width = external.op.held, base.size[COLUMNS]
-        if not held.dense(external.channels) or (external.channels > 1 and not interleaved):
-            return {}
-        if not padding:
-            return {Span(0, width): external}
+            return None
+        if not external.op.held.dense(external.channels) or not _suits(external, interleaved):
+            return None
+        return external.then(padding, size=source.size) if padding else external
+
+    def _split(self, source: Node, lying: Node, base: Node, interleaved: bool) -> dict[Span, Node]:
+        """Inputs by output column, if enough of them need no padding."""
+        padding, external, width = lying.op, root_of(lying), base.size[COLUMNS]
+        if not isinstance(padding, Pad):
+            return {Span(0, width): lying}
+        assert isinstance(external.op, External)
+        held = external.op.held
         reach = base.op.reach(COLUMNS, 0)
         unit = reach.tile if reach.tile > 1 else EDGE
         left = ceil_to(max(0, -(-padding.before[COLUMNS] // reach.step)), unit)
@@ -101,7 +132,7 @@ class Lowering:
             padding.border == "constant" and not _holds(held, padding.value)
         ):
             return {}
-        parts = {Span(left, right): external.then(padding, size=source.size)}
+        parts = {Span(left, right): lying}
         for span in (Span(0, left), Span(right, width)):
             if span.size:
                 parts[span] = self._padded(source, interleaved, private=True)
@@ -166,7 +197,8 @@ class Lowering:
 
     def _written(self, output: Node, result: Held) -> Node:
         """The node that writes the result: the last leaf itself, if it can."""
-        interleaved = self._nominal[output]
+        lowered = self._lowered.get(root_of(output) if output not in self._lowered else output)
+        interleaved = is_interleaved(lowered) if lowered else self._nominal[output]
         last = self._fetch(output, interleaved)
         wanted, dense = result.interleaved(last.channels), result.dense(last.channels)
         task = last.inputs[0].op if isinstance(last.op, Columns) else last.op
@@ -176,6 +208,21 @@ class Lowering:
             if not task.base or (runs and (packer(task.base).finishes or not converts)):
                 return last
         return _copy(last, wanted)
+
+
+def _layouts(output: Node, stage: Stage) -> dict[Node, bool]:
+    """Whether each node is interleaved, were the source laid out as its axes say.
+
+    Leaves are chosen by this. It looks at the whole graph, and not at strides or at where stages
+    are cut, so neither can change the bits.
+    """
+    found: dict[Node, bool] = {}
+    for node in ordered(output):
+        images = [source for source in node.inputs if not isinstance(source.op, Spread)]
+        inherited = found[max(images, key=lambda n: n.channels)] if images else stage.interleaved
+        chooser = PACKERS.get(type(node.op))
+        found[node] = chooser.interleaved(node, inherited, stage) if chooser else inherited
+    return found
 
 
 def root_of(node: Node) -> Node:
@@ -194,8 +241,17 @@ def is_interleaved(node: Node) -> bool:
     return is_interleaved(root_of(node).inputs[0])
 
 
+def _function(node: Node) -> str:
+    return node.op.function if isinstance(node.op, Pointwise) else ""
+
+
 def _suits(node: Node, interleaved: bool) -> bool:
-    return node.channels == 1 or is_interleaved(node) == interleaved
+    op = root_of(node).op
+    # One pixel spread over an image is as good as any layout.
+    either = node.channels == 1 or (
+        isinstance(op, External) and not op.held.column_pitch and not interleaved
+    )
+    return either or is_interleaved(node) == interleaved
 
 
 def _copy(node: Node, interleaved: bool) -> Node:

@@ -177,6 +177,7 @@ class Program:
             place, view = self._places[self._linked.home(columns)], calls["views"][:, index]
             view["rows"] = self._tables[rows]
             view["shift"] = -(place.origin + _padding(columns)) * place.column_pitch
+            view["shift"] += place.channel_pitch * (0 if index else link.channel)
             view["channel_pitch"] = place.channel_pitch if columns.channels > 1 else 0
             view["column_pitch"] = place.column_pitch
 

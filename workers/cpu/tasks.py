@@ -19,6 +19,10 @@ class Held(NamedTuple):
     channel_pitch: int
     column_pitch: int
     marker: float | None = None
+    large: bool = False
+    """Whether it is a result too large to be worth keeping in cache."""
+    counts: bool = False
+    """Whether it is a result whose clipped samples are counted."""
 
     def dense(self, channels: int) -> bool:
         """Whether a row is one unbroken run of interleaved samples."""
@@ -52,12 +56,14 @@ class Task(Op):
     """Reads the first input. The formula reads the others."""
     on_load: str = "copy"
     """A pointwise function that rides on the operation's loads."""
+    ahead: int | None = None
+    """An input that is only prefetched: the stage's input that the first one is a copy of."""
 
     def reach(self, axis: Axis, index: int) -> Reach:
-        return self.base.reach(axis, 0) if self.base and index == 0 else SAME
+        return self.base.reach(axis, 0) if self.base and index in (0, self.ahead) else SAME
 
-    def period(self, axis: Axis) -> int:
-        return self.base.period(axis) if self.base else 1
+    def tile(self, axis: Axis) -> int:
+        return self.base.tile(axis) if self.base else 1
 
     def rows_at_once(self) -> int:
         return self.base.rows_at_once() if self.base else 1

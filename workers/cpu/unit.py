@@ -16,6 +16,8 @@ class Unit(NamedTuple):
     """Bytes in a vector register."""
     accumulators: int
     """Registers that a tile may fill with sums, leaving the rest for its operands."""
+    register: str
+    """The constraint that names a vector register in inline assembly."""
     triple: str
     cpu: str
     features: str
@@ -27,10 +29,10 @@ class Unit(NamedTuple):
 _AVX2 = "+avx2,+fma,+f16c,+bmi2,+popcnt"
 UNITS = {
     "avx512": Unit(
-        "avx512", 64, 24, "x86_64", "x86-64", f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
+        "avx512", 64, 24, "v", "x86_64", "x86-64", f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
     ),
-    "avx2": Unit("avx2", 32, 12, "x86_64", "x86-64", _AVX2),
-    "neon": Unit("neon", 16, 24, "aarch64", "generic", "+neon"),
+    "avx2": Unit("avx2", 32, 12, "x", "x86_64", "x86-64", _AVX2),
+    "neon": Unit("neon", 16, 24, "w", "aarch64", "generic", "+neon"),
 }
 
 

@@ -32,5 +32,5 @@ def _tile(tile: Tile) -> Sums:
             for start, row in zip(starts, sums, strict=True):
                 sample = emit.broadcast(start + at)
                 for total, factor in zip(row, factors, strict=True):
-                    total.value = sample.fma(factor, total.value)
+                    emit.accumulate(total, sample, factor)
     return sums

@@ -97,7 +97,7 @@ def _tile(
         for output, row in enumerate(sums):
             weight = emit.broadcast(weights + (term * outputs + output) * size)
             for total, sample in zip(row, samples, strict=True):
-                total.value = sample.fma(weight, total.value)
+                emit.accumulate(total, sample, weight)
     for output, row in enumerate(sums):
         with emit.when(first + output < last):
             finish = Finish(call, y, x, first + output)

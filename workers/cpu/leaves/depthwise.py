@@ -4,7 +4,7 @@
 """
 
 from haloband.workers.cpu.abi import Variant
-from haloband.workers.cpu.leaves.emitter import Leaf, Variable
+from haloband.workers.cpu.leaves.emitter import Leaf
 from haloband.workers.cpu.leaves.packed import Sums, Tile, packed
 from haloband.workers.cpu.unit import Unit
 
@@ -17,7 +17,7 @@ def _tile(tile: Tile) -> Sums:
     call, emit, source = tile.call, tile.call.emit, tile.call.views[1]
     positions, vectors = call.variant.shape[:2]
     width = emit.unit.width
-    sums = [[Variable(emit.constant(0)) for _ in range(vectors)] for _ in range(positions)]
+    sums = [[call.total() for _ in range(vectors)] for _ in range(positions)]
     with emit.loop(0, call.kernel_y) as ky:
         starts = [tile.corner(position, ky * call.dilation_y) for position in range(positions)]
         with emit.loop(0, call.kernel_x) as kx:
@@ -27,5 +27,5 @@ def _tile(tile: Tile) -> Sums:
                 factor = emit.load(weights + vector * width)
                 for start, row in zip(starts, sums, strict=True):
                     samples = emit.load(start + offset + vector * width, mask)
-                    row[vector].value = samples.fma(factor, row[vector].value)
+                    call.take(row[vector], samples, factor)
     return sums

@@ -19,14 +19,22 @@ from haloband.workers.cpu.leaves.emitter import (
     record_at,
     tile,
 )
+from haloband.workers.cpu.leaves.vector import Scalar
 from haloband.workers.cpu.unit import Unit
 
 program_at, entry_at, slot_at = (record_at(kind) for kind in (abi.PROGRAM, abi.ENTRY, abi.SLOT))
 CALL, ENTRY, SLOT, HEADER = (k.itemsize for k in (abi.CALL, abi.ENTRY, abi.SLOT, abi.HEADER))
 
 
+def _drain(emit: Emitter, _: Scalar) -> None:
+    """Streamed stores are visible to other threads only after this."""
+    emit.builder.fence("seq_cst")
+
+
 def build(unit: Unit, variant: Variant) -> Leaf:
     invoke = tile(unit, variant.dtype, Emitter.invoke)
+
+    drain = tile(unit, variant.dtype, _drain)
 
     @register_jitable(inline="always")  # type: ignore[untyped-decorator]
     def fill_tables(program: Any, arena: int, frame: int, plane: int) -> None:
@@ -69,5 +77,6 @@ def build(unit: Unit, variant: Variant) -> Leaf:
                     calm = 0 if header.holes else calm + 1
                     if quick and current == careful and calm > 2 * main.patience:
                         current, entering = quick, True
+        drain(arena)
 
     return run

@@ -96,6 +96,18 @@ class Emitter:
         pointer = self._pointer(function, ir.FunctionType(ir.VoidType(), [I64] * 4))
         self.builder.call(pointer, [a.value, b.value, c.value, d.value])
 
+    def pin(self, value: Vector) -> Vector:
+        """Keeps pinned values in the order that they were emitted in.
+
+        Left to itself, LLVM moves a tile's loads ahead of its arithmetic and runs out of registers.
+        """
+        kind = value.value.type
+        signature, tied = ir.FunctionType(kind, [kind]), f"={self.unit.register},0"
+        return value.new(self.builder.asm(signature, "", tied, [value.value], side_effect=True))
+
+    def accumulate(self, total: Variable[Vector], a: Vector, b: Vector) -> None:
+        total.value = self.pin(a.fma(b, total.value))
+
     def _pointer(self, address: Scalar, kind: ir.Type) -> ir.Value:
         return self.builder.inttoptr(address.value, kind.as_pointer())
 
@@ -145,18 +157,25 @@ class Emitter:
         pointer = self._pointer(address, I64)
         call_llvm(self.builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
-    def _spread(self, address: Scalar, pitch: Index, element: ir.Type) -> ir.Value:
-        addresses = self.ramp(I64) * self.index(pitch).splat(self.lanes) + address.splat(self.lanes)
-        return self.builder.inttoptr(
-            addresses.value, ir.VectorType(element.as_pointer(), self.lanes)
-        )
+    def _spread(
+        self, address: Scalar, pitch: Index, element: ir.Type, steps: Vector | None
+    ) -> ir.Value:
+        offsets = (steps or self.ramp()).cast("sext", I64) * self.index(pitch).splat(self.lanes)
+        kind = ir.VectorType(element.as_pointer(), self.lanes)
+        return self.builder.inttoptr((offsets + address.splat(self.lanes)).value, kind)
 
     def gather(
-        self, address: Scalar, pitch: Index, mask: Vector | None, element: ir.Type
+        self,
+        address: Scalar,
+        pitch: Index,
+        mask: Vector | None,
+        element: ir.Type,
+        steps: Vector | None = None,
     ) -> Vector:
+        """Samples `pitch` bytes apart, or at so many `steps` of that."""
         kind = ir.VectorType(element, self.lanes)
         name = f"llvm.masked.gather.{type_name(kind)}.v{self.lanes}p0"
-        pointers, chosen = self._spread(address, pitch, element), mask or self.ramp() >= 0
+        pointers, chosen = self._spread(address, pitch, element, steps), mask or self.ramp() >= 0
         return Vector(
             self.builder,
             call_llvm(self.builder, name, kind, pointers, I32(1), chosen.value, kind(None)),
@@ -164,7 +183,10 @@ class Emitter:
 
     def scatter(self, address: Scalar, pitch: Index, value: Vector, mask: Vector | None) -> None:
         name = f"llvm.masked.scatter.{type_name(value.value.type)}.v{self.lanes}p0"
-        pointers, chosen = self._spread(address, pitch, value.element), mask or self.ramp() >= 0
+        pointers, chosen = (
+            self._spread(address, pitch, value.element, None),
+            mask or self.ramp() >= 0,
+        )
         call_llvm(self.builder, name, ir.VoidType(), value.value, pointers, I32(1), chosen.value)
 
 

@@ -43,9 +43,43 @@ def sigmoid(x: Vector) -> Vector:
     return 1 / (exp(-x) + 1)
 
 
+def _expm1(x: Vector) -> Vector:
+    """For `x` <= 0."""
+    scale, excess = _exp_parts(x)
+    return scale.fma(excess, scale - 1)
+
+
+def _log_ratio(s: Vector) -> Vector:
+    """log((1 + s) / (1 - s)), for `s` up to a third."""
+    terms = 8 if s.element == ir.FloatType() else 17
+    return s * _polynomial(s * s, [2 / (2 * n + 1) for n in range(terms)])
+
+
+def log(x: Vector) -> Vector:
+    single = x.element == ir.FloatType()
+    bits, fraction = (ir.IntType(32), 23) if single else (ir.IntType(64), 52)
+    tiny = x < 2.0 ** (-126 if single else -1022)
+    raw = (x * 2.0**fraction).where(tiny, x).cast("bitcast", bits)
+    # The power of two that leaves a mantissa between three quarters and one and a half.
+    power = (raw - x.like(0.75).cast("bitcast", bits)) >> fraction
+    mantissa = (raw - (power << fraction)).cast("bitcast", x.element)
+    whole = power.cast("sitofp", x.element) - x.like(fraction).where(tiny, 0)
+    value = whole.fma(math.log(2), _log_ratio((mantissa - 1) / (mantissa + 1)))
+    edge = x.like(-math.inf).where(x.compare("==", 0), x.unless(x < 0, math.nan))
+    return value.where((x > 0) & (x < math.inf), edge)
+
+
+def softplus(x: Vector) -> Vector:
+    small = exp(-abs(x))
+    return x.at_least(0) + _log_ratio(small / (small + 2))
+
+
+def maximum(a: Vector, b: Vector) -> Vector:
+    return a.at_least(b).unless(b.is_nan(), b)
+
+
 def tanh(x: Vector) -> Vector:
-    scale, excess = _exp_parts(abs(x) * -2)
-    less_one = scale.fma(excess, scale - 1)
+    less_one = _expm1(abs(x) * -2)
     return (less_one / (less_one + 2)).apply("copysign", x)
 
 
@@ -83,6 +117,18 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,
     "mul": lambda a, b: a * b,
+    "div": lambda a, b: a / b,
+    "neg": lambda x: -x,
+    "max": maximum,
+    "min": lambda a, b: a.at_most(b).unless(b.is_nan(), b),
+    "sqrt": lambda x: x.apply("sqrt"),
+    "floor": lambda x: x.apply("floor"),
+    "ceil": lambda x: x.apply("ceil"),
+    "round": lambda x: x.apply("rint"),
+    "inverse_or_zero": lambda x: (1 / x).unless(x.compare("==", 0), 0),
+    "exp": exp,
+    "log": log,
+    "erf": lambda x: (1 - _erfc(abs(x))).apply("copysign", x),
     "fma": Vector.fma,
     "over": lambda x, weight: (x / weight).where(weight > 0, x * 0),
     "abs": abs,
@@ -97,6 +143,12 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "silu": lambda x: x * sigmoid(x),
     "gelu": gelu,
     "hardswish": lambda x: x * x.fma(1 / 6, 0.5).at_least(0).at_most(1),
+    "hard_sigmoid": lambda x, slope, shift: x.fma(slope, shift).at_least(0).at_most(1),
+    "gelu_tanh": lambda x: x * sigmoid(x * (x * x).fma(0.044715, 1) * math.sqrt(8 / math.pi)),
+    "elu": lambda x, scale: (_expm1(x.at_most(0)) * scale).where(x < 0, x),
+    "softplus": softplus,
+    "softsign": lambda x: x / (abs(x) + 1),
+    "mish": lambda x: x * tanh(softplus(x)),
     "known": lambda x: x.unless(x.is_nan(), 0),
     "known_or": lambda x, other: x.unless(x.is_nan(), other),
     "validity": lambda x: x.like(0).where(x.is_nan(), 1),

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from haloband.workers.cpu.abi import Variant
 from haloband.workers.cpu.leaves.emitter import Emitter, Index, Leaf, Variable, call_at, tile
 from haloband.workers.cpu.leaves.finish import Finish
-from haloband.workers.cpu.leaves.sweep import sweep
+from haloband.workers.cpu.leaves.sweep import Tile, sweep
 from haloband.workers.cpu.leaves.vector import Scalar, Vector, transposed
 from haloband.workers.cpu.leaves.view import Call
 from haloband.workers.cpu.unit import Unit
@@ -99,15 +99,8 @@ def _scan(
                 put(at, [tail + head.value for tail, head in zip(tails, heads, strict=True)])
 
 
-def _down(
-    call: Call,
-    channel: Scalar,
-    top: Scalar,
-    end: Scalar,
-    x: Scalar,
-    vectors: int,
-    mask: Vector | None,
-) -> None:
+def _down(tile: Tile) -> None:
+    call, channel, top, end, x, vectors, mask = tile
     emit, source = call.emit, call.views[1]
 
     def load(y: Scalar) -> list[Vector]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from haloband.workers.cpu import abi
 from haloband.workers.cpu.abi import Variant
 from haloband.workers.cpu.leaves.emitter import Emitter, Leaf, Record, tile
-from haloband.workers.cpu.leaves.vector import Scalar, Vector, transposed
+from haloband.workers.cpu.leaves.vector import Scalar, Vector, transposed, weighted_sum
 from haloband.workers.cpu.unit import Unit
 
 
@@ -23,10 +23,10 @@ class Complex(NamedTuple):
 
     def plus(self, other: "Complex", real: float = 1, imag: float = 0) -> "Complex":
         """This plus `other` times a constant, in as few operations as the constant allows."""
-        a, b = self
-        for factor, (c, d), (left, right) in ((real, other, (1, 1)), (imag, other[::-1], (-1, 1))):
-            a, b = _add_multiple(a, c, factor * left), _add_multiple(b, d, factor * right)
-        return Complex(a, b)
+        (a, b), (c, d) = self, other
+        return Complex(
+            weighted_sum([a, c, d], [1, real, -imag]), weighted_sum([b, d, c], [1, real, imag])
+        )
 
     def times(self, other: "Complex") -> "Complex":
         (a, b), (c, d) = self, other
@@ -35,14 +35,6 @@ class Complex(NamedTuple):
     def swapped(self) -> "Complex":
         """Swapping parts before and after a transform makes it the inverse."""
         return Complex(self.imag, self.real)
-
-
-def _add_multiple(total: Vector, term: Vector, factor: float) -> Vector:
-    if abs(factor) < 1e-9:
-        return total
-    if abs(abs(factor) - 1) < 1e-9:
-        return total + term if factor > 0 else total - term
-    return term.fma(factor, total)
 
 
 def dft(points: Sequence[Complex]) -> list[Complex]:

@@ -90,6 +90,9 @@ class Value:
     def __lshift__(self, other: Any) -> Self:
         return self._binary("shl", "", other)
 
+    def __rshift__(self, other: Any) -> Self:
+        return self._binary("ashr", "", other)
+
     def __and__(self, other: Any) -> Self:
         return self._binary("and_", "", other)
 
@@ -189,6 +192,19 @@ class Vector(Value):
                 low, high
             )
         return Scalar(self.builder, self.builder.extract_element(rest.value, I32(0)))
+
+
+def weighted_sum(terms: Sequence[Vector], weights: Sequence[float]) -> Vector:
+    """With constant weights. Those of 0, 1 and -1 cost no product."""
+    pairs = sorted(zip(weights, terms, strict=True), key=lambda pair: pair[0] != 1)
+    (weight, total), *rest = (pair for pair in pairs if abs(pair[0]) > 1e-9)
+    total = total if weight == 1 else total * weight
+    for weight, term in rest:
+        if abs(abs(weight) - 1) < 1e-9:
+            total = total + term if weight > 0 else total - term
+        else:
+            total = term.fma(weight, total)
+    return total
 
 
 def transposed(rows: Sequence[Vector]) -> list[Vector]:

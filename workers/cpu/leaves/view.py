@@ -8,8 +8,8 @@ from llvmlite import ir
 
 from haloband.workers.cpu import abi
 from haloband.workers.cpu.abi import Access, Along, Variant
-from haloband.workers.cpu.leaves.emitter import Emitter, Index, Record
-from haloband.workers.cpu.leaves.functions import FUNCTIONS
+from haloband.workers.cpu.leaves.emitter import Emitter, Index, Record, Variable
+from haloband.workers.cpu.leaves.functions import FUNCTIONS, maximum
 from haloband.workers.cpu.leaves.vector import (
     FLOATS,
     I32,
@@ -32,6 +32,16 @@ class Call(Record):
             View(self, self.field("views") + index * abi.VIEW.itemsize, access, variant.along)
             for index, access in enumerate(variant.views)
         ]
+
+    def total(self) -> Variable[Vector]:
+        """Of a window, before its first sample."""
+        return Variable(self.emit.constant(-math.inf if self.variant.reduces == "max" else 0))
+
+    def take(self, total: Variable[Vector], samples: Vector, weight: Vector) -> None:
+        if self.variant.reduces == "max":
+            total.value = self.emit.pin(maximum(total.value, samples))
+        else:
+            self.emit.accumulate(total, samples, weight)
 
     def tally(self, name: str, chosen: Vector, mask: Vector | None) -> None:
         """Adds the lanes that are `chosen`, which is rare, to a counter in the header."""
@@ -88,7 +98,9 @@ class View(Record):
 
     def store(self, address: Scalar, value: Vector, mask: Vector | None = None) -> None:
         raw = self._swapped(self._encoded(value, mask))
-        if self.access.stride == 1:
+        if self.access.streams and mask is None:
+            self.emit.stream(address, raw)
+        elif self.access.stride == 1:
             self.emit.store(address, raw, mask)
         else:
             self.emit.scatter(address, self.lane_pitch, raw, mask)
@@ -124,22 +136,27 @@ class View(Record):
             return _resized(value, self.emit.dtype.itemsize, dtype.itemsize)
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         rounded, holes = value.apply("rint"), value.is_nan()
-        fits = (rounded >= low) & (rounded < high + 1)
+        clipped = ~((rounded >= low) & (rounded < high + 1))
         if dtype.itemsize < 4:
-            whole = rounded.where(rounded > low, low).at_most(high).cast("fptosi", I32)
-            whole = whole.unless(holes, 0) if low and not self.access.marked else whole
-            raw = whole.cast("trunc", self.element)
+            bounded = value.unless(holes, 0) if low else value
+            # Adding this rounds to a whole number, and leaves it in the lowest bits.
+            magic = 1.5 * 2 ** np.finfo(self.emit.dtype).nmant
+            whole = bounded.where(bounded > low, low).at_most(high) + magic
+            raw = whole.cast("bitcast", ir.IntType(8 * self.emit.dtype.itemsize)).cast(
+                "trunc", self.element
+            )
         else:
             raw = _saturated(rounded, dtype, self.element)
-        if not self.access.marked:
-            self.call.tally("clipped", ~fits, mask)
-            return raw
-        # No valid sample may equal the marker: one that would takes its nearer neighbour.
-        marker = self._marker()
-        taken = raw.compare("==", marker)
-        down = (rounded >= high) | ((value < rounded) & (rounded > low))
-        self.call.tally("clipped", (~fits | taken) & ~holes, mask)
-        return marker.where(holes, (raw - 1).where(down, raw + 1).where(taken, raw))
+        if self.access.marked:
+            # No valid sample may equal the marker: one that would takes its nearer neighbour.
+            marker = self._marker()
+            taken = raw.compare("==", marker)
+            down = (rounded >= high) | ((value < rounded) & (rounded > low))
+            clipped = (clipped | taken) & ~holes
+            raw = marker.where(holes, (raw - 1).where(down, raw + 1).where(taken, raw))
+        if self.access.counts:
+            self.call.tally("clipped", clipped, mask)
+        return raw
 
 
 def _resized(value: Vector, size: int, wanted: int) -> Vector:

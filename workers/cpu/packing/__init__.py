@@ -2,11 +2,17 @@
 
 from haloband.planner import ops
 from haloband.planner.graph import Op
+from haloband.planner.layers.channels import Reduce, Shuffle
+from haloband.planner.layers.pooling import Maximum
+from haloband.planner.layers.resampling import Resample
+from haloband.planner.layers.winograd import Winograd
 from haloband.workers.cpu.packing.base import Packer
 from haloband.workers.cpu.packing.conv import ConvPacker
 from haloband.workers.cpu.packing.fourier import FourierPacker
+from haloband.workers.cpu.packing.moves import ReducePacker, ResamplePacker, ShufflePacker
 from haloband.workers.cpu.packing.rows import RelayoutPacker, RunningSumPacker
 from haloband.workers.cpu.packing.stencil import StencilPacker
+from haloband.workers.cpu.packing.winograd import WinogradPacker
 from haloband.workers.cpu.tasks import Relayout
 
 PACKERS: dict[type, Packer] = {
@@ -15,6 +21,11 @@ PACKERS: dict[type, Packer] = {
     ops.Stencil: StencilPacker(),
     ops.RunningSum: RunningSumPacker(),
     ops.Fourier: FourierPacker(),
+    Maximum: StencilPacker(),
+    Winograd: WinogradPacker(),
+    Resample: ResamplePacker(),
+    Shuffle: ShufflePacker(),
+    Reduce: ReducePacker(),
     ops.Conv: ConvPacker(),
 }
 

@@ -14,6 +14,8 @@ from haloband.workers.cpu.abi import Along, Variant
 from haloband.workers.cpu.buffers import aligned
 
 T = TypeVar("T")
+FEW_CHANNELS = 8
+"""Fewer would leave most of a vector empty, so they run as planes."""
 
 
 class Request(NamedTuple):
@@ -23,6 +25,8 @@ class Request(NamedTuple):
     interleaved: bool
     dense: bool
     """Whether every view is one unbroken run of interleaved samples."""
+    large: bool
+    """Whether its result could be streamed past the cache, which spares reading its old bytes."""
     variant: Callable[..., Variant]
     """Takes a leaf's name, what its lanes run along, and its shape."""
 
@@ -51,14 +55,27 @@ class Packer:
         """The layout that the leaf reads and writes, given that of its input."""
         return inherited
 
-    def reads_in_place(self, op: Any, interleaved: bool) -> bool:
-        """Whether it does better on a stage's input where that lies, than on a ring."""
+    def runs_flat(self, op: Any) -> bool:
+        """Whether it needs every interleaved view to be one unbroken run."""
         return False
+
+    def converts(self, op: Any, interleaved: bool) -> bool:
+        """Whether the leaf converts what it loads, and so could read a stage's input."""
+        return False
+
+    def in_place(self, op: Any) -> bool:
+        """Whether reading such an input where it lies beats copying it to a ring."""
+        return True
 
     def pack(self, op: Any, request: Request) -> list[Packed]:
         """The leaves to call, in order."""
         along = "channels" if request.interleaved and not request.dense else request.along_rows
-        return [Packed(request.variant("pointwise", along))]
+        variant = request.variant("pointwise", along)
+        return [Packed(streaming(variant) if request.large and along != "channels" else variant)]
+
+
+def streaming(variant: Variant) -> Variant:
+    return variant._replace(views=(variant.views[0]._replace(streams=True), *variant.views[1:]))
 
 
 def in_blocks(weights: Array, block: int, dtype: Any) -> Array:

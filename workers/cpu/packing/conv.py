@@ -18,7 +18,11 @@ class ConvPacker(Packer):
         lanes, outputs = host_unit().lanes(node.dtype), node.channels // node.op.groups
         across_channels = outputs / ceil_to(outputs, lanes)
         along_rows = node.size[1] / ceil_to(node.size[1], lanes) / min(node.op.stride[1], 3) ** 0.5
-        return bool(across_channels * (1.1 if inherited else 0.9) > along_rows)
+        return bool(
+            across_channels
+            * (1.4 if stage.tiled and outputs >= lanes else 1.1 if inherited else 0.9)
+            > along_rows
+        )
 
     def pack(self, op: Conv, request: Request) -> list[Packed]:
         unit, dtype = host_unit(), request.node.dtype

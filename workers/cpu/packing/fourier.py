@@ -15,7 +15,7 @@ class FourierPacker(Packer):
     def interleaved(self, node: Node, inherited: bool, stage: Stage) -> bool:
         return False
 
-    def reads_in_place(self, op: Fourier, interleaved: bool) -> bool:
+    def converts(self, op: Fourier, interleaved: bool) -> bool:
         return True
 
     def pack(self, op: Fourier, request: Request) -> list[Packed]:

@@ -26,9 +26,14 @@ class RunningSumPacker(Packer):
         assert isinstance(node.op, RunningSum)
         return inherited and (node.op.axis == 0 or node.channels <= MOST_FLAT_CHANNELS)
 
+    def runs_flat(self, op: RunningSum) -> bool:
+        return True
+
     def pack(self, op: RunningSum, request: Request) -> list[Packed]:
         samples = request.node.channels if request.interleaved else 1
-        columns = op.length * max(2, round(PATCH_SAMPLES / samples / op.length))
+        runs = PATCH_SAMPLES // (samples * op.length)
+        # Each patch transposes one run again, so with few runs it does better to spill into L2.
+        columns = op.length * (runs if runs >= 5 else max(2, min(8, 3000 // (samples * op.length))))
         vectors = (2 * (columns + op.length) * samples + 64) if op.axis else 4 * op.length
         variant = request.variant("running_sum", request.along_rows, (op.axis,))
         return [

@@ -1,0 +1,1 @@
+"""Network layers as graph nodes, shared by steps and by imported models."""

@@ -1,0 +1,110 @@
+"""Statistics of a whole image: each is one pixel, known once every band has done its part."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from haloband.planner.graph import FLOAT64, Node, Statistic, spread
+from haloband.planner.layers.channels import concatenate, select
+from haloband.planner.layers.pooling import Maximum
+from haloband.planner.ops import Stencil, cast, pad, pointwise, slide
+
+FOLD = 16
+"""Leaves first combine this many rows, on a grid anchored to the image, to leave less to gather."""
+DIGIT = 16
+"""Bits of a percentile that each pass over the image settles."""
+
+
+@dataclass(frozen=True, eq=False)
+class Total(Statistic):
+    """The exact sum of each channel, rounded once; or its maximum."""
+
+    function: Literal["sum", "max"]
+
+    def __str__(self) -> str:
+        return f"whole-image {self.function}"
+
+
+@dataclass(frozen=True, eq=False)
+class Percentiles(Statistic):
+    """One pass of a radix search. A second input is the pass before.
+
+    The last pass gives each channel's first percentile, and then each channel's second.
+    """
+
+    percents: tuple[float, float]
+    settled: int
+    """Leading bits that earlier passes found."""
+    skips_nan: bool
+
+    def scratch(self, itemsize: int) -> int:
+        """For each channel: four histograms, as a strip counts them and as they are added up."""
+        return 16 * itemsize << DIGIT
+
+    def __str__(self) -> str:
+        return "whole-image percentiles"
+
+
+def is_whole_image(node: Node) -> bool:
+    """Whether `node` is one pixel that is made of statistics, at any size of image."""
+    while node.size == (1, 1) and node.inputs and not isinstance(node.op, Statistic):
+        node = node.inputs[0]
+    return isinstance(node.op, Statistic)
+
+
+def total(*nodes: Node, function: Literal["sum", "max"] = "sum") -> Node:
+    """In float64, for the channels of all `nodes`, from one pass over the image."""
+    height = nodes[0].size[0]
+    rows = min(FOLD, height)
+    kind, neutral = (Stencil, 0.0) if function == "sum" else (Maximum, -np.inf)
+    fold = kind(np.ones((1, rows, 1)), (rows, 1))
+    padded = (pad(node, (0, 0), (-height % rows, 0), "constant", neutral) for node in nodes)
+    folded = concatenate([slide(node, fold) for node in padded])
+    return Node(Total(function), (folded,), folded.channels, (1, 1), FLOAT64)
+
+
+def mean(node: Node) -> Node:
+    return pointwise("div", total(node), node.size[0] * node.size[1])
+
+
+def parts(node: Node, count: int) -> list[Node]:
+    return [select(node, part) for part in np.arange(node.channels).reshape(count, -1)]
+
+
+def _moments(node: Node, *, holes: bool) -> tuple[Node, Node]:
+    """The mean and the variance."""
+    known = pointwise("known" if holes else "copy", node, dtype=FLOAT64)
+    terms = [known, pointwise("mul", known, known)]
+    terms += [pointwise("validity", node, dtype=FLOAT64)] if holes else []
+    sums, squares, *counted = parts(total(*terms), len(terms))
+    count = counted[0] if holes else node.size[0] * node.size[1]
+    average, square = pointwise("div", sums, count), pointwise("div", squares, count)
+    return average, pointwise("relu", pointwise("sub", square, pointwise("mul", average, average)))
+
+
+def standardized(node: Node, epsilon: float = 0.0, *, holes: bool = False) -> Node:
+    """Zero mean and unit variance. With no `epsilon`, a constant channel becomes zero."""
+    if node.dtype == FLOAT64:
+        # There is no wider type to take squares in, so a first pass makes them small.
+        node = pointwise("sub", node, spread(_moments(node, holes=holes)[0], node))
+    average, variance = _moments(node, holes=holes)
+    return rescaled(node, average, pointwise("sqrt", pointwise("add", variance, epsilon)))
+
+
+def rescaled(node: Node, zero: Node, unit: Node) -> Node:
+    """(node - zero) / unit, for statistics in float64."""
+    gain, rounded = pointwise("inverse_or_zero", unit), cast(zero, node.dtype)
+    # What rounding takes from `zero` is given back after the gain.
+    shift = pointwise("mul", pointwise("sub", rounded, zero, dtype=FLOAT64), gain)
+    start, gain, shift = (spread(cast(n, node.dtype), node) for n in (rounded, gain, shift))
+    return pointwise("fma", pointwise("sub", node, start), gain, shift)
+
+
+def percentiles(node: Node, percents: tuple[float, float], *, holes: bool) -> Node:
+    """As `numpy.percentile` gives them."""
+    found: tuple[Node, ...] = ()
+    for settled in range(0, 8 * node.dtype.itemsize, DIGIT):
+        op = Percentiles(percents, settled, holes)
+        found = (Node(op, (node, *found), 2 * node.channels, (1, 1), FLOAT64),)
+    return found[0]
