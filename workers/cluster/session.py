@@ -165,7 +165,10 @@ def private_ray() -> Iterator[None]:
         from ray._private.node import Node
 
         # The API server's usage module makes a metadata query, even when it is disabled.
-        with mock.patch.object(Node, "start_api_server", _ignore):
+        silent = mock.patch.object(Node, "start_api_server", _ignore)
+        # Where Ray's extras are installed, each node would also run a far larger agent for it.
+        small = mock.patch("ray._private.utils.get_dashboard_dependency_error", ImportError)
+        with silent, small:
             yield
 
 
@@ -208,7 +211,7 @@ def _embed(cleanup: ExitStack) -> None:
         # Ray opens its own folder to every user.
         _temp_dir=str(folder / "r"),
         # The actors stand in for this process's threads, so they get the same priority.
-        _system_config={"worker_niceness": 0},
+        _system_config={"worker_niceness": 0, "enable_metrics_collection": False},
         **NODE,
         **DRIVER,
     )

@@ -92,9 +92,13 @@ def cluster(workers):
         head = {"num_cpus": 0, "_system_config": SETTINGS, **session.NODE}
         started = Cluster(initialize_head=True, head_node_args=head, shutdown_at_exit=False)
         nodes = Nodes(started)
-        for _ in range(workers):
-            nodes.add()
-        yield nodes
+        try:
+            for _ in range(workers):
+                nodes.add()
+            yield nodes
+        finally:
+            for node in (*nodes.workers, started.head_node):
+                nodes.kill(node)
 
 
 DRIVER = """
@@ -117,7 +121,9 @@ class Driver(subprocess.Popen):
 
     def __init__(self, pause=2, **job):
         command = [sys.executable, "-c", DRIVER, json.dumps(job | {"pause": pause}, default=str)]
-        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        super().__init__(
+            command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
         self._deadline = threading.Timer(180, self.kill)
         self._deadline.start()
 
