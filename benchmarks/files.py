@@ -82,7 +82,7 @@ def check_huge(source, result):
     import rasterio
     from scipy import ndimage
 
-    window = [(length - 512, length) for length in HUGE]
+    window = tuple((length - 512, length) for length in HUGE)
     with rasterio.open(source) as given, rasterio.open(result) as made:
         expected = ndimage.gaussian_filter(given.read(1, window=window).astype(float), SIGMA)
         assert np.abs(made.read(1, window=window) - expected)[RADIUS:, RADIUS:].max() < 0.51

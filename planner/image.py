@@ -119,7 +119,7 @@ class Storage:
     gathers: bool = False
     """Whether a window is one more copy, gathered from chunks that are kept for the next strip."""
     depth: int = 1
-    """Frames that are decoded together."""
+    """Frames that are decoded or encoded together. A strip holds a multiple of a target's."""
 
 
 IN_MEMORY = Storage(copies=0.0, rate=12e9)

@@ -169,12 +169,13 @@ class Planner:
         )
         frames = min(image.batch[-1], int(STRIP_SECONDS * image.frames * bands / alone))
         frames = max(1, min(frames, math.ceil(image.frames * bands / self.workers)))
-        frames = min(ceil_to(frames, source.depth), image.batch[-1])
+        depth = ceil_to(source.depth, target.depth)
+        frames = min(ceil_to(frames, depth), image.batch[-1])
         narrows = not any(each.wraps_columns for each in (stage, *on_demand))
         # Chunks at the sides of a strip are decoded again for the strip beside it.
         tiled = source.chunk[ROWS] > 1 and source.chunk[COLUMNS] < image.width
         shaper = Shaper(
-            stage, target, need, narrows, source.depth, 16 * source.chunk[COLUMNS] * tiled
+            stage, target, need, narrows, depth, 16 * source.chunk[COLUMNS] * tiled
         )
         shape = shaper.fit((frames, min(ceil_to(rows, chunk), share), width), self.options.memory)
         # With one writer a chunk, only the target's chunks bind; tiles merely prefer whole rows.

@@ -90,7 +90,7 @@ class Shaper:
                 columns = thinner
             elif can_lower:
                 rows = lower
-            elif frames > 1:
-                frames //= 2
+            elif frames > self.target.depth:
+                frames = ceil_to(frames // 2, self.target.depth)
             else:
                 return

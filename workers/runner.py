@@ -89,6 +89,9 @@ class Job:
                 shape=result.shape,
                 axes=result.axes,
                 dtype=result.dtype.name,
+                nodata=None
+                if result.nodata is None or result.dtype.kind in "fc"
+                else int(result.nodata),
                 image=source.name,
                 format=target.request.format,
                 seconds=time.perf_counter() - started,

@@ -19,6 +19,8 @@ from haloband.workers.formats.samples import interpret
 from haloband.workers.formats.source import open_stored
 
 MAX_TEXT_BYTES = 64 << 20
+COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")
+"""A spreadsheet's errors, such as `#DIV/0!`, are not comments."""
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
 
 
@@ -50,7 +52,7 @@ def _text(path: Path) -> Array:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8 text: save it as UTF-8") from None
-    lines = [line.partition("#")[0].replace("\xa0", " ") for line in text.splitlines()]
+    lines = [COMMENT.sub("", line).replace("\xa0", " ") for line in text.splitlines()]
     if lines and re.fullmatch(r"sep=.", lines[0]):
         lines[0] = ""
     rows = {number: row for number, row in enumerate(_cells(lines), 1) if any(row)}

@@ -4,6 +4,7 @@ import io
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
+import numpy as np
 from numpy.lib import format as npy
 
 from haloband.planner.options import Options
@@ -29,7 +30,9 @@ def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
         turned,
         shape=shape,
         chunks=turned.chunks[::-1],
-        read=lambda index: turned.read(index[::-1]).T,
+        # Leaves read rows fastest when they are contiguous.
+        read=lambda index: np.ascontiguousarray(turned.read(index[::-1]).T),
+        copies=2,
     )
 
 

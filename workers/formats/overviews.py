@@ -7,7 +7,7 @@ from functools import partial
 
 from haloband.planner.image import Array
 from haloband.workers.formats.source import StoredSource, describe
-from haloband.workers.formats.stored import Index, Stored, from_box, to_box
+from haloband.workers.formats.stored import Index, Stored, from_box, long_axes, to_box
 from haloband.workers.formats.target import FileTarget
 
 READ_RATE = 6e8
@@ -17,6 +17,7 @@ def level_source(target: FileTarget) -> StoredSource:
     """What `target` will have written, which can be read once the next level is prepared."""
     image = target.levels[target.level]
     steps = dict(zip("YX", target.storage.chunk, strict=True))
+    steps |= dict.fromkeys(long_axes(image)[-1:], target.storage.depth)
     chunks = tuple(steps.get(name, 1) for name in image.axes)
     outline = Stored(
         image.shape,

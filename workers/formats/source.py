@@ -18,7 +18,7 @@ from haloband.workers.formats.faults import explained
 from haloband.workers.formats.meaning import Meaning
 from haloband.workers.formats.places import LocalPlace, Place
 from haloband.workers.formats.samples import NAN, interpret
-from haloband.workers.formats.stored import Stored, locate_box, to_box
+from haloband.workers.formats.stored import Stored, locate_box, long_axes, to_box
 
 MAX_EXTENT = 1 << 31
 MAX_SAMPLES = 1 << 44
@@ -116,7 +116,10 @@ def _open_file(
 def as_read(stored: Stored, options: Options, channels: int | None) -> Stored:
     """`stored` under the job's axes and nodata, with its samples interpreted."""
     if options.nodata == "none":
-        stored = replace(stored, nodata=None, mask=None)
+        # GDAL calls the last of any four bytes alpha, even if it is infrared.
+        stored = replace(
+            stored, nodata=None, mask=None, meaning=replace(stored.meaning, alpha=None)
+        )
     elif options.nodata is not None:
         stored = replace(stored, nodata=options.nodata)
     elif stored.nodata is None and stored.nan_is_missing and stored.dtype.kind in "fc":
@@ -165,7 +168,7 @@ def describe(read: Stored, opener: Opener, subject: str, own: np.dtype[Any]) -> 
     sizes = dict(zip(read.axes, map(min, read.chunks, read.shape), strict=True))
     chunk = (sizes["Y"], sizes["X"])
     carried = chunk[0] < image.height and (chunk[0] > 1 or chunk[1] >= image.width or read.remote)
-    long = [n for n, size in zip(read.axes, read.shape, strict=True) if size > 1 and n not in "CYX"]
+    long = long_axes(image)
     storage = Storage(
         chunk,
         copies=read.copies + carried * (WASTE + 2 * read.remote),

@@ -93,14 +93,19 @@ def choose(kind: str, wanted: int | str | None, names: Sequence[str]) -> int:
     raise ValueError(f"it has no {kind} {wanted!r}: use {numbers}{known and ', or ' + known}")
 
 
+def long_axes(image: Image) -> list[str]:
+    """The axes that frames count through. A run of frames lies along the last."""
+    sizes = zip(image.axes, image.shape, strict=True)
+    return [name for name, size in sizes if name not in "CYX" and size > 1]
+
+
 def locate_box(image: Image, box: Box) -> dict[str, slice]:
     """Where `box` lies along each of the image's axes."""
     lengths = dict(zip(image.axes, image.shape, strict=True))
-    long = [name for name in image.axes if name not in "CYX" and lengths[name] > 1]
     *outer, frames, _, rows, columns = image.select(box)
     spans = [at if isinstance(at, slice) else slice(at, at + 1) for at in (*outer, frames)]
     found = {name: slice(0, length) for name, length in lengths.items()}
-    found.update(zip(long, spans, strict=False))
+    found.update(zip(long_axes(image), spans, strict=False))
     assert isinstance(rows, slice) and isinstance(columns, slice)  # noqa: PT018
     return {"C": slice(0, 1), **found, "Y": rows, "X": columns}
 

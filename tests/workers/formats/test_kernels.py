@@ -44,6 +44,7 @@ def test_text_has_two_axes(text, shape, tmp_path):
         (b"1,2\n\n3", "line 3 has 1 numbers and the first has 2"),
         (b"1,,2\n1,2,3", "line 1: '' is not a number"),
         (b"1\t\t2\n1\t\t3\n", "line 1: '' is not a number"),
+        (b"1,#DIV/0!\n2,#DIV/0!", "'#DIV/0!' is not a number"),
         (b"1,234;2\n3;4", "decimals or thousands"),
         ("1,2".encode("utf-16"), "save it as UTF-8"),
     ],

@@ -54,8 +54,8 @@ def assert_reads_as(path, array, axes, **options):
     [((70, 900), "YX"), ((40, 50, 3), "YXC"), ((2, 3, 2, 30, 41), "TCZYX"), ((30, 20, 400), "XYN")],
 )
 def test_npy(shape, axes, dtype, order, tmp_path):
-    array = np.asarray(noise(shape, dtype), order=order)
-    np.save(tmp_path / "in.npy", array)
+    array = noise(shape, dtype)
+    np.save(tmp_path / "in.npy", np.asarray(array, order=order))
     assert_reads_as(tmp_path / "in.npy", array, axes)
 
 
@@ -95,6 +95,44 @@ def test_tiff_stacks(settings, tmp_path):
     array = noise((5, 40, 50), "uint16")
     tifffile.imwrite(tmp_path / "in.tif", array, **settings)
     assert_reads_as(tmp_path / "in.tif", array, "ZYX")
+
+
+@pytest.mark.parametrize("interleave", ["pixel", "band"])
+@pytest.mark.parametrize("holed", [0, 1, 2])
+def test_lerc_keeps_nan(holed, interleave, tmp_path):
+    planes = noise((2, 40, 50), "float32")
+    planes[:holed, 4:9, 5:20] = np.nan
+    path = write_geotiff(tmp_path / "in.tif", planes, compress="lerc_zstd", interleave=interleave)
+    found = as_read(path)
+    np.testing.assert_array_equal(
+        found if interleave == "band" else found.transpose(2, 0, 1), planes
+    )
+
+
+def test_jpeg_planes(tmp_path):
+    path = write_geotiff(
+        tmp_path / "in.tif", noise((3, 40, 50)), compress="jpeg", interleave="band"
+    )
+    with gdal(path) as given:
+        np.testing.assert_array_equal(as_read(path), given.read())
+
+
+def test_an_array_that_tifffile_saved_as_rows_needs_axes(tmp_path):
+    array = noise((40, 50, 6))
+    tifffile.imwrite(tmp_path / "in.tif", array)
+    with pytest.raises(hb.RefusedError, match="name them with axes"):
+        hb.plan(tmp_path / "in.tif", BLUR)
+    assert_reads_as(tmp_path / "in.tif", array, "YXC")
+
+
+@pytest.mark.parametrize("options", [{}, {"bands": 3}, {"memory": "7MiB", "pyramid": True}])
+def test_small_frames_share_a_chunk(options, tmp_path):
+    array = noise((2, 333, 40, 30))
+    np.save(tmp_path / "in.npy", array)
+    hb.run(tmp_path / "in.npy", tmp_path / "out.zarr", BLUR, axes="TZYX", **options)
+    made = zarr.open_array(tmp_path / "out.zarr" / ("0" if "pyramid" in options else ""))
+    assert made.chunks == (1, 20, 40, 30)
+    np.testing.assert_array_equal(made[...], BLUR(array, axes="TZYX"))
 
 
 def test_sparse_tiles_hold_nodata(tmp_path):
@@ -210,7 +248,8 @@ def test_gdal_reads_every_tiff_codec(codec, dtype, tmp_path):
 def test_blosc_shuffles_whole_samples(tmp_path):
     np.save(tmp_path / "in.npy", np.arange(512 * 512, dtype="u4").reshape(512, 512))
     hb.run(tmp_path / "in.npy", tmp_path / "out.zarr", COPY, dtype="same")
-    assert (tmp_path / "out.zarr/c/0/0").stat().st_size < 10_000
+    _, _, flags, item_size = (tmp_path / "out.zarr/c/0/0").read_bytes()[:4]
+    assert (flags & 1, item_size) == (1, 4)
 
 
 @pytest.mark.parametrize("format", ["zarr2", "zarr3"])

@@ -246,6 +246,8 @@ def test_hidden_colours_leave_no_fringe(tmp_path):
     made = imagecodecs.png_decode((tmp_path / "out.png").read_bytes())
     assert 0 < made[0, 12, 3] < 255
     assert (made[made[..., 3] > 0][:, :3] == (250, 120, 0)).all()
+    hb.run(tmp_path / "in.png", tmp_path / "plain.npy", BLUR, nodata="none")
+    np.testing.assert_array_equal(np.load(tmp_path / "plain.npy"), BLUR(pixels))
     hb.run(tmp_path / "in.png", tmp_path / "out.npy", ["sobel"])
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), hb.Pipeline(["sobel"])(pixels))
 

@@ -16,6 +16,7 @@ from haloband.workers.formats.meaning import COLORS, Meaning
 from haloband.workers.formats.stored import microscopy_axes
 from haloband.workers.formats.target import Request
 from haloband.workers.formats.tiff import dialects, tags
+from haloband.workers.formats.tiff.log import watching_for_damage
 
 CODECS = {
     "deflate": (COMPRESSION.ADOBE_DEFLATE, range(1, 13)),
@@ -97,7 +98,7 @@ class Layout:
         """`extents` has, for each level, the offset and size of each segment."""
         buffer = self.header(big=big)
         buffer.seek(0)
-        with TiffFile(buffer) as file:
+        with watching_for_damage(), TiffFile(buffer) as file:
             for level, table in enumerate(extents):
                 pages = self.pages(file, level)
                 for page, rows in zip(pages, table.reshape(len(pages), -1, 2), strict=True):

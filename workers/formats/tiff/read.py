@@ -1,16 +1,13 @@
 """Choosing an image in a TIFF file, and saying how its samples are to be understood."""
 
-import logging
-import re
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, cast
 
 import numpy as np
-from tifffile import FILETYPE, PHOTOMETRIC, TiffFile, TiffPage, TiffPageSeries
+from tifffile import FILETYPE, PHOTOMETRIC, PLANARCONFIG, TiffFile, TiffPage, TiffPageSeries
 
 from haloband.planner.image import Array, Image
 from haloband.planner.options import Options
@@ -20,20 +17,13 @@ from haloband.workers.formats.places import Blob, Place
 from haloband.workers.formats.raw import open_raw
 from haloband.workers.formats.stored import Index, Stored, choose, distinct
 from haloband.workers.formats.tiff import dialects, tags
-from haloband.workers.formats.tiff.segments import Page, Segments
-
-DAMAGE = re.compile(
-    "invalid (page |value )?offset|corrupted tag list|ImageJ series metadata invalid"
-    "|missing (data )?ByteCounts|incorrect Strip"
-)
-"""What tifffile logs when it carries on without pages or tags that the file has lost."""
-JPEG_CODECS = (6, 7, 33007, 34892)
-APERIO_YCBCR = 33003
+from haloband.workers.formats.tiff.log import watching_for_damage
+from haloband.workers.formats.tiff.segments import JPEG_CODECS, Page, Segments
 
 
 def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
     blob = stack.enter_context(closing(place.open()))
-    with _watching_for_damage():
+    with watching_for_damage():
         # These settings keep tifffile from opening other files that this one names.
         flags: dict[str, Any] = {"_multifile": False, "is_mmstack": False, "is_ndtiff": False}
         file = stack.enter_context(TiffFile(blob.stream, name=place.name, **flags))
@@ -56,34 +46,6 @@ def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
     )
     name = f"series {number}, level {level}"
     return replace(stored, name=name, contents=tuple(contents), others=len(images) > 1)
-
-
-@contextmanager
-def _watching_for_damage() -> Iterator[None]:
-    """Keeps tifffile's log off the terminal, and raises if it reports lost data."""
-    thread, damage = threading.get_ident(), []
-
-    def note(record: logging.LogRecord) -> bool:
-        if record.thread == thread and DAMAGE.search(record.getMessage()):
-            damage.append(record)
-        return record.thread != thread
-
-    logger = logging.getLogger("tifffile")
-    # Another thread may be walking the list, so it is replaced rather than changed.
-    with _FILTERS:
-        logger.filters = [*logger.filters, note]
-    try:
-        yield
-    finally:
-        with _FILTERS:
-            logger.filters = [other for other in logger.filters if other is not note]
-        if damage:
-            raise ValueError(
-                "parts that its header lists are missing, so it is truncated or corrupt"
-            )
-
-
-_FILTERS = threading.Lock()
 
 
 def _is_mask(series: TiffPageSeries) -> bool:
@@ -139,7 +101,7 @@ def _interpreted(
     orientation = first.tags.valueof(274)
     return replace(
         stored,
-        axes=axes,
+        axes=None if _is_unclear(series) else axes,
         meaning=meaning,
         nodata=nodata,
         nan_is_missing=meaning.geo is not None,
@@ -159,6 +121,12 @@ def _axes(series: TiffPageSeries) -> str:
     return distinct(axes)
 
 
+def _is_unclear(series: TiffPageSeries) -> bool:
+    """tifffile saves an unnamed array of (rows, columns, channels) as pages that are rows."""
+    unnamed = series.kind == "shaped" and series.axes.endswith("QYX")
+    return unnamed and series.shape[-1] < min(series.shape[-3:-1])
+
+
 def _palette(key: TiffPage) -> Array | None:
     if key.photometric != PHOTOMETRIC.PALETTE or key.colormap is None:
         return None
@@ -176,9 +144,10 @@ def _color(key: TiffPage, palette: Array | None) -> str:
     if palette is not None:
         return "rgb"
     if kind == PHOTOMETRIC.YCBCR and key.samplesperpixel >= 3:
-        return "rgb" if key.compression in JPEG_CODECS else "ycbcr"
+        converted = key.compression in JPEG_CODECS and key.planarconfig == PLANARCONFIG.CONTIG
+        return "rgb" if converted else "ycbcr"
     if kind == PHOTOMETRIC.RGB and key.samplesperpixel >= 3:
-        return "ycbcr" if key.compression == APERIO_YCBCR else "rgb"
+        return "rgb"
     return "cmyk" if kind == PHOTOMETRIC.SEPARATED and key.samplesperpixel >= 4 else "gray"
 
 

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+import imagecodecs
 import numpy as np
-from tifffile import TIFF, TiffFrame, TiffPage
+from tifffile import COMPRESSION, TIFF, TiffFrame, TiffPage
 
 from haloband.planner.image import Array
 from haloband.workers.formats import buffers
@@ -13,6 +13,7 @@ from haloband.workers.formats.places import Blob
 from haloband.workers.formats.stored import Index, Stored, cells, shape_of
 
 Page = TiffPage | TiffFrame
+JPEG_CODECS = (6, 7, 33007, 34892)
 DECODE_RATE = 6e8
 BEST_RATIO = {1: 1, 5: 4096, 8: 1032, 32773: 128, 32946: 1032}
 """By codec, the most bytes that one stored byte can stand for."""
@@ -100,6 +101,20 @@ class Segments:
         yield from ((place, None) for place in places if not (offsets[place] and sizes[place]))
         present = sorted((p for p in places if offsets[p] and sizes[p]), key=offsets.__getitem__)
         packed = self._blob.read([(offsets[place], sizes[place]) for place in present])
-        tables: dict[str, Any] = {"jpegtables": page.jpegtables, "jpegheader": self._key.jpegheader}
         for place, data in zip(present, packed, strict=True):
-            yield place, self._decode(data, place, **tables)[0]
+            yield place, self._pixels(data, place, page)
+
+    def _pixels(self, data: bytes, place: int, page: Page) -> Array | None:
+        """As (depth, rows, columns, samples). tifffile gets two of GDAL's layouts wrong."""
+        key, pixels = self._key, None
+        if key.compression == COMPRESSION.LERC and self._dtype.kind == "f":
+            # NaN is held in a mask. Channels whose masks differ come one after another.
+            pixels, valid = imagecodecs.lerc_decode(data, masks=True)
+            if valid is not None:
+                pixels[~valid] = np.nan
+                pixels = pixels.transpose(1, 2, 0) if valid.ndim == 3 else pixels
+        elif key.compression in JPEG_CODECS and key.shaped[0] > 1:
+            pixels = imagecodecs.jpeg_decode(data, tables=page.jpegtables)
+        if pixels is not None:
+            return pixels.reshape(1, *pixels.shape[:2], self._segment[-1])
+        return self._decode(data, place, jpegtables=page.jpegtables, jpegheader=key.jpegheader)[0]

@@ -18,6 +18,7 @@ from haloband.workers.formats.raw import OpenFile, as_bytes, start_flush, write_
 from haloband.workers.formats.stored import Index, Stored, locate_box
 from haloband.workers.formats.target import BUFFER_COPIES, FileTarget, Request, Sink
 from haloband.workers.formats.tiff.layout import Layout, choose_layout
+from haloband.workers.formats.tiff.log import watching_for_damage
 from haloband.workers.formats.tiff.segments import Segments
 
 CLASSIC_LIMIT = 1 << 32
@@ -139,7 +140,8 @@ class TiffTarget(FileTarget):
 
     def reopen(self, stack: ExitStack) -> Stored:
         blob = stack.enter_context(closing(LocalBlob(self.staging.path())))
-        pages = self.layout.pages(stack.enter_context(TiffFile(blob.stream)), self.level)
+        with watching_for_damage():
+            pages = self.layout.pages(stack.enter_context(TiffFile(blob.stream)), self.level)
         return Segments(blob, pages, self.shape(self.level), None).stored()
 
     def finish(self) -> None:

@@ -13,7 +13,7 @@ from zarr.codecs import BloscCodec, GzipCodec, ZstdCodec
 
 from haloband.planner.image import Array, Storage
 from haloband.workers.formats.places import LocalPlace, sync
-from haloband.workers.formats.stored import Index, Stored, cells, microscopy_axes
+from haloband.workers.formats.stored import Index, Stored, cells, long_axes, microscopy_axes
 from haloband.workers.formats.target import BUFFER_COPIES, FileTarget, Request, Sink
 from haloband.workers.formats.zarr import attributes, ome
 from haloband.workers.formats.zarr.arrays import (
@@ -26,6 +26,7 @@ from haloband.workers.formats.zarr.arrays import (
 
 CHUNK = (512, 512)
 LEVELS = {"blosc": range(1, 10), "zstd": range(1, 23), "gzip": range(1, 10), "none": range(0)}
+SMALL_CHUNK = 256 << 10
 FASTEST = 1
 WRITE_RATE = 5e8
 
@@ -89,21 +90,26 @@ class ZarrTarget(FileTarget):
             sizes = zip(options.shards, self._chunk, lengths, strict=True)
             self._shard = tuple(-(-min(shard, length) // c) * c for shard, c, length in sizes)
         rows, columns = self._shard or self._chunk
+        depth = SMALL_CHUNK // (math.prod(self._chunk) * image.dtype.itemsize)
+        whole = self._chunk == (image.height, image.width) and not options.chunks
+        self._depth = max(1, min(depth, image.batch[-1] // 16)) if whole else 1
+        """Small frames share a chunk, which spares a file for each."""
         unit = math.prod(self._along((rows, columns))) * image.dtype.itemsize
         slack = BLOSC_SLACK * (self._codec == "blosc")
         if self._shard:
             # zarr encodes all of a strip's shards at once.
-            self.storage = Storage((rows, columns), 4 + BUFFER_COPIES, slack, WRITE_RATE)
+            copies = 4 + BUFFER_COPIES
         else:
             busy = 1 if isinstance(request.place, LocalPlace) else in_flight()
-            self.storage = Storage(
-                (rows, columns), BUFFER_COPIES, 3 * unit * busy + slack, WRITE_RATE
-            )
+            copies, slack = BUFFER_COPIES, 3 * unit * busy + slack
+        self.storage = Storage((rows, columns), copies, slack, WRITE_RATE, depth=self._depth)
 
     def _along(self, plane: tuple[int, ...]) -> tuple[int, ...]:
-        """A chunk's size along every axis: one frame, and one channel unless they interleave."""
+        """A chunk's size along every axis. It holds one channel, unless they interleave."""
+        image = self.request.image
         together = self.axes.find("C") > self.axes.index("X")
-        sizes = {"Y": plane[0], "X": plane[1], "C": self.request.image.channels**together}
+        sizes = {"Y": plane[0], "X": plane[1], "C": image.channels**together}
+        sizes |= dict.fromkeys(long_axes(image)[-1:], self._depth)
         return tuple(sizes.get(name, 1) for name in self.axes)
 
     def _compressor(self) -> Any:
