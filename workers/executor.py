@@ -54,8 +54,6 @@ class Ledger:
     rows_resumed: int = 0
     peak_memory: int = 0
     """Of the largest actor. The runner measures threads itself."""
-    vector_unit: str = ""
-    """Set by an executor whose workers run elsewhere."""
     statistics: Statistics = field(default_factory=dict)
     """Those that are complete. Bands need them before the next phase."""
     _gathering: dict[tuple[int, int], tuple[Array, int]] = field(default_factory=dict)
@@ -67,20 +65,24 @@ class Ledger:
             raise CancelledError("the job was cancelled")
 
     def leases(self, phase: Phase) -> Leases:
-        """The strips of `phase` to run. Those that an earlier attempt wrote are counted instead."""
-        if not (self.journal and self.journal.kept) or phase != self.plan.phases[-1]:
+        """The strips of `phase` to run. Those that an earlier attempt spares are only counted."""
+        journal, result = self.journal, self.plan.recipe.result
+        if not (journal and journal.earlier):
             return Leases(self.plan, phase)
-        kept, result = self.journal.kept, self.plan.recipe.result
+        self.statistics.update(journal.statistics)
+        is_last = phase == self.plan.phases[-1]
 
         def wanted(strip: Strip) -> bool:
-            if (clipped := kept.clipped(strip.box)) is not None:
-                self._count(Done(strip, None, clipped))
+            if strip not in journal.left:
+                clipped = journal.kept.clipped(strip.box) if is_last else 0
+                self._count(Done(strip, None, clipped or 0))
                 sizes.append(math.prod(span.size for span in strip.box))
-            return clipped is None
+            return strip in journal.left
 
         sizes: list[int] = []
         leases = Leases(self.plan, phase, wanted)
-        self.rows_resumed = sum(sizes) // (result.frames * result.width)
+        if is_last:
+            self.rows_resumed = sum(sizes) // (result.frames * result.width)
         return leases
 
     def accept(self, done: Done) -> None:
@@ -104,6 +106,8 @@ class Ledger:
         else:
             earlier = earlier_pass(node, key[1], self.plan.origins, self.statistics)
             self.statistics[key] = concluded(node, part, earlier)
+            if self.journal:
+                self.journal.note_statistic(*key, self.statistics[key])
 
     def _count(self, done: Done) -> None:
         stage, _, box = done.strip

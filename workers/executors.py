@@ -2,11 +2,21 @@
 
 import os
 
+from haloband.planner.image import IN_MEMORY, Storage
 from haloband.workers.executor import Executor
 from haloband.workers.threads import Threads
 
 DEFAULT_CLUSTER = "auto" if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ else None
 """Inside a Ray job, that job's cluster."""
+
+
+IN_OBJECT_STORE = Storage(copies=3, rate=2e9)
+"""An actor holds a strip of each of its two leases, and a copy on its way."""
+
+
+def array_storage(executor: Executor) -> Storage:
+    """What reading or filling the caller's array costs a worker."""
+    return IN_MEMORY if isinstance(executor, Threads) else IN_OBJECT_STORE
 
 
 def executor_for(cluster: str | None) -> Executor:

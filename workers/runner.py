@@ -103,7 +103,7 @@ class Job:
                 rows_resumed=ledgers[0].rows_resumed,
                 retries=sum(ledger.retries for ledger in ledgers),
                 clipped=ledgers[0].clipped,
-                vector_unit=ledgers[0].vector_unit or unit,
+                vector_unit=unit,
             )
 
         with Attempt(self.origin, [each.target for each in self.passes], self.key()) as attempt:
@@ -111,7 +111,7 @@ class Job:
                 with Gauge() as gauge:
                     for level, ledger in enumerate(ledgers):
                         ledger.grows = not target.request.options.workers
-                        ledger.journal = attempt.journal(level)
+                        ledger.journal = attempt.journal(level, ledger.plan)
                         self.executor.execute(self.passes[level].source, ledger)
                     ledgers[0].check()
                     with attempt.publishing():

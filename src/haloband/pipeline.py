@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from haloband.planner.errors import RefusedError
-from haloband.planner.image import IN_MEMORY, Array, Image, infer_axes
+from haloband.planner.image import Array, Image, infer_axes
 from haloband.planner.options import Options, parse_options
 from haloband.planner.plan import Plan
 from haloband.planner.planning import make_plan
@@ -19,7 +19,7 @@ from haloband.planner.recipe import make_recipe
 from haloband.planner.steps import StepLike, parse_pipeline, parse_steps
 from haloband.planner.steps.base import Step, network_channels
 from haloband.workers.executor import Executor, Ledger
-from haloband.workers.executors import executor_for
+from haloband.workers.executors import array_storage, executor_for
 from haloband.workers.formats.arrays import ArrayImage
 from haloband.workers.formats.protocol import Source
 from haloband.workers.results import blank
@@ -138,7 +138,7 @@ class Pipeline:
         source = array_source(array, options, network_channels(self.steps), planar=self._planar)
         recipe = make_recipe(source.image, self.steps, source.dtype_for(options.dtype))
         workers = options.workers or executor.capacity()
-        plan = make_plan(recipe, options, source.storage, IN_MEMORY, workers)
+        plan = make_plan(recipe, options, source.storage, array_storage(executor), workers)
         return source, plan, backing(array)
 
     def _plan(self, pixels: Array, options: Options, executor: Executor) -> Plan:
@@ -148,9 +148,8 @@ class Pipeline:
         recipe = make_recipe(
             Image(pixels.shape, axes, pixels.dtype, nodata), self.steps, options.dtype
         )
-        return make_plan(
-            recipe, options, IN_MEMORY, IN_MEMORY, options.workers or executor.capacity()
-        )
+        held = array_storage(executor)
+        return make_plan(recipe, options, held, held, options.workers or executor.capacity())
 
 
 class Layer(Pipeline):

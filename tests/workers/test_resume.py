@@ -14,6 +14,7 @@ import zarr
 import haloband as hb
 from haloband.planner.image import Box
 from haloband.planner.ranges import Span
+from haloband.workers.band import Band
 from haloband.workers.cpu.unit import host_unit
 from haloband.workers.resume import attempt, claims, key
 from haloband.workers.resume.kept import Kept
@@ -89,6 +90,36 @@ def test_an_interruption_while_publishing(name, options, image, tmp_path):
     # The other formats have rewritten their parts by then.
     assert report.rows_resumed == (SHAPE[0] if name == "npy" else 0)
     assert (tmp_path / f"out.{name}").read_bytes() == (tmp_path / f"whole.{name}").read_bytes()
+
+
+@pytest.mark.parametrize("at", [0.3, 0.55, 0.9])
+@pytest.mark.parametrize("steps", support.STAGED)
+def test_statistics_are_kept_and_earlier_stages_run_only_where_needed(
+    steps, at, image, monkeypatch
+):
+    pipeline, ran = hb.Pipeline(steps), []
+    expected, plan = pipeline(image), hb.plan("in.npy", pipeline, **ONE)
+    interrupt("in.npy", "out.npy", pipeline, at=at + 1e-6)
+    finish = Band.finish
+    monkeypatch.setattr(Band, "finish", lambda *both: ran.append(both[1].strip) or finish(*both))
+    hb.run("in.npy", "out.npy", pipeline, **ONE)
+    assert_same_bits(read("out.npy"), expected)
+    finished = plan.phases[: int(at * len(plan.phases))]
+    known = {phase.stage for phase in finished if plan.stages[phase.stage].statistic}
+    assert not known & {strip.stage for strip in ran}
+    if at == 0.9:
+        assert known
+        assert min(strip.box.rows.start for strip in ran) > HALF * 0.9
+
+
+def test_a_model_s_key_is_the_same_in_every_process(tmp_path):
+    model = support.ROOT / "../shared/samples/models/espcn_x3.onnx"
+    if not model.exists():
+        pytest.skip("the sample models are not here")
+    script = "import sys, haloband as hb, haloband.workers.resume.key as key\n"
+    script += "print(key.digest(hb.Pipeline.load(sys.argv[1]).steps))"
+    there = subprocess.check_output([sys.executable, "-c", script, model], text=True)
+    assert there.strip() == key.digest(hb.Pipeline.load(model).steps)
 
 
 @pytest.mark.parametrize("bands", [STRIPS, 7])
@@ -245,7 +276,7 @@ def test_the_same_command_continues_after_a_signal(ending, image, tmp_path):
     script = """
 import time, haloband.cli
 from haloband.cli import progress
-from haloband.workers.resume.journal import Recorder
+from haloband.workers.resume.recorder import Recorder
 recorders, add = [], Recorder.add
 Recorder.add = lambda self, entry: (recorders.append(self), add(self, entry))
 def show(done):

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from haloband.planner.bands import Strip
 from haloband.planner.image import Array, Box
 from haloband.planner.plan import Plan
 from haloband.workers.band import Band, Pending
+from haloband.workers.boxes import edges_of
 from haloband.workers.cluster import deadlines
 from haloband.workers.cluster.arrays import ReturnedArray, StoredArray
 from haloband.workers.cluster.crew import Crew, Member
@@ -25,6 +24,7 @@ from haloband.workers.executor import Done, Ledger
 from haloband.workers.formats.arrays import ArrayImage
 from haloband.workers.formats.protocol import Source
 from haloband.workers.resume.claims import writing
+from haloband.workers.statistics import Statistics
 
 _plan = functools.lru_cache(2)(pickle.loads)
 """A plan that comes again keeps its programs and packed weights."""
@@ -55,10 +55,11 @@ class BandDesk:
             self._writer = stack.enter_context(closing(work.target.writer()))
             self._neighbours = ActorNeighbours(job, plan, work.silence, self.rows)
             self._band = Band(plan, reader, self._writer, self._neighbours, counts=work.counts)
+            stack.callback(self._band.close)
             self._stack = stack.pop_all()
 
-    def brief(self, news: Directory) -> None:
-        self._neighbours.directory = news
+    def brief(self, news: tuple[Directory, Statistics]) -> None:
+        self._neighbours.directory, self._band.statistics = news
 
     def start(self, item: Strip) -> Pending:
         return self._band.start(item)
@@ -84,29 +85,34 @@ class BandDealer(Dealer[Strip]):
         self._ledger = ledger
         self._holdings: dict[int, Holding] = {}
         self._finished: list[tuple[Box, str]] = []
-        if isinstance(ledger.target, ArrayImage):
-            # A lease's pixels wait in the actor's memory until it ends.
-            self.longest = 1
 
     def run(self) -> None:
         plan = self._ledger.plan
         for phase in plan.phases:
             leases = self._ledger.leases(phase)
+            if phase == plan.phases[-1] and isinstance(self._ledger.target, ArrayImage):
+                # A lease's pixels wait in the actor's memory until it ends.
+                self.longest = 1
             self.crew.usual = plan.seconds * plan.workers / max(leases.left, 1)
+            self._holdings = {
+                stage: self._holdings[stage]
+                for stage in plan.needed_from(phase.stage) & self._holdings.keys()
+            }
             self.deal(leases)
             if self._finished:
                 boxes, holders = zip(*self._finished, strict=True)
-                self._holdings[phase.stage] = Holding(np.array(boxes), holders)
+                self._holdings[phase.stage] = Holding(edges_of(boxes), holders)
                 self._finished = []
 
-    def news(self) -> Directory:
+    def news(self) -> tuple[Directory, Statistics]:
         seats = {m.seat: m.actor.name for m in self.crew.members if m.seat is not None}
-        return Directory(seats, self._holdings, frozenset(seats.values()))
+        return Directory(seats, self._holdings, frozenset(seats.values())), self._ledger.statistics
 
     def accept(self, member: Member, result: Done) -> None:
         ledger, (stage, _, box) = self._ledger, result.strip
         if stage != ledger.plan.phases[-1].stage:
-            self._finished.append((box, member.actor.name))
+            if not ledger.plan.stages[stage].statistic:
+                self._finished.append((box, member.actor.name))
         elif isinstance(ledger.target, ArrayImage):
             ledger.target.buffer(box)[...] = result.receipt.pixels
         ledger.accept(result)

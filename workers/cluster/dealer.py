@@ -6,16 +6,13 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from haloband.planner.errors import ClusterError, HalobandError
+from haloband.planner.scaling import lease_seconds
 from haloband.workers.cluster.crew import Crew, Member, shared
 from haloband.workers.cluster.work import Outcome
 from haloband.workers.leases import Shares
 
 T = TypeVar("T", bound=Hashable)
 
-LEASE_SECONDS = 0.2
-"""A lease takes about this long: little to lose, yet far longer than a call and a sync."""
-DRIVER_SECONDS = 0.002
-"""In a large crew a lease takes this long for each member, so that the driver keeps up."""
 ERRORS = 3
 """An item that raises this many times has failed."""
 LOSSES = 6
@@ -64,7 +61,7 @@ class Dealer(Generic[T]):
         members = [member for member in self.crew.seated() if not member.leaving]
         paces = [member.pace for member in members if member.pace]
         rate = sum(1 / pace for pace in paces) * len(members) / max(len(paces), 1)
-        seconds = max(LEASE_SECONDS, DRIVER_SECONDS * len(members))
+        seconds = lease_seconds(len(members))
         if self._grows:
             self.crew.most = len(members) + shares.left // 2
         for held in (0, 1):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from haloband.planner.image import Array, Box
 from haloband.planner.plan import Plan
 from haloband.planner.ranges import Span
 from haloband.workers.band import SOURCE, Piece
-from haloband.workers.boxes import meeting
+from haloband.workers.boxes import edges_of, meeting
 from haloband.workers.cluster.parcels import part_count, unpack
 from haloband.workers.leases import owner
 
@@ -54,10 +55,12 @@ class ActorNeighbours:
 
     def request(self, stage: int, box: Box) -> list[Piece]:
         parts = self._cores(box) if stage == SOURCE else self._strips(stage, box)
-        by_rows = itertools.groupby(
-            sorted(parts, key=lambda part: part[0].rows), lambda p: p[0].rows
-        )
-        return [self._piece(stage, box._replace(rows=rows), list(row)) for rows, row in by_rows]
+        by_rows: dict[Span, list[tuple[Box, str | None]]] = defaultdict(list)
+        for part, holder in parts:
+            by_rows[part.rows].append((part, holder))
+        edges = sorted({*box.rows, *itertools.chain.from_iterable(by_rows)})
+        cuts = map(Span, edges, edges[1:])
+        return [self._piece(stage, box._replace(rows=rows), by_rows[rows]) for rows in cuts]
 
     def _cores(self, box: Box) -> Iterator[tuple[Box, str | None]]:
         plan, start = self._plan, box.rows.start
@@ -72,10 +75,7 @@ class ActorNeighbours:
 
     def _strips(self, stage: int, box: Box) -> Iterator[tuple[Box, str | None]]:
         """The strips of one band share their row cuts, so parts that overlap in rows match."""
-        if stage not in self.directory.holdings:
-            yield box, None
-            return
-        boxes, holders = self.directory.holdings[stage]
+        boxes, holders = self.directory.holdings.get(stage, Holding(edges_of([]), ()))
         for index in meeting(boxes, box):
             spans = (
                 Span(*span).overlap(b) for span, b in zip(boxes[index].tolist(), box, strict=True)
@@ -83,6 +83,10 @@ class ActorNeighbours:
             yield Box(*spans), holders[index]
 
     def _piece(self, stage: int, box: Box, parts: list[tuple[Box, str | None]]) -> Piece:
+        covered = sum(part.frames.size * part.columns.size for part, _ in parts)
+        if covered < box.frames.size * box.columns.size:
+            # A resumed job has not run every strip of its earlier stages.
+            return Piece(box.rows, lambda: None)
         holders = {holder for _, holder in parts}
         if len(holders) == 1:
             return Piece(box.rows, self._ask(stage, box, *holders), holders != {self._name})

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
 from haloband.planner.errors import (
     CancelledError,
@@ -15,15 +15,14 @@ from haloband.planner.errors import (
     JobError,
     RefusedError,
 )
-from haloband.planner.image import Box
-from haloband.planner.ranges import Span
+from haloband.planner.plan import Plan
 from haloband.workers.formats.faults import explained
 from haloband.workers.formats.places import LocalPlace, Place
 from haloband.workers.formats.target import FileTarget
 from haloband.workers.resume.claims import BusyError, await_writers, claimed
-from haloband.workers.resume.journal import Journal, Recorder
-from haloband.workers.resume.kept import Kept
+from haloband.workers.resume.journal import Entry, Journal, written
 from haloband.workers.resume.log import Log
+from haloband.workers.resume.recorder import Recorder
 
 VERSION = 1
 """Of the record. One of another version is ignored, and the job starts again."""
@@ -42,7 +41,7 @@ class Attempt:
         self._staging = staging = targets[0].staging
         self._is_local = isinstance(staging.folder, LocalPlace)
         self._fence = staging.path(MARK) if self._is_local else None
-        self._entries: list[dict[str, Any]] = []
+        self._entries: list[Entry] = []
         self._token = b""
         self._stack = ExitStack()
 
@@ -69,14 +68,13 @@ class Attempt:
             raise
         return self
 
-    def journal(self, level: int) -> Journal:
+    def journal(self, level: int, plan: Plan) -> Journal:
         """Prepares one of the targets, once those before it are written."""
         if level:
             self._targets[level].prepare()
-        entries = (entry for entry in self._entries if entry["level"] == level)
-        kept = Kept({_box(entry): entry["clipped"] for entry in entries})
+        earlier = [entry for entry in self._entries if entry["level"] == level]
         source = [self._source.path] if isinstance(self._source, LocalPlace) else []
-        return Journal(self._recorder, level, kept, tuple(source), self._fence)
+        return Journal(self._recorder, level, plan, earlier, tuple(source), self._fence)
 
     @contextmanager
     def publishing(self) -> Iterator[None]:
@@ -142,8 +140,8 @@ class Attempt:
     def _replay(self) -> None:
         if self._entries:
             self._targets[0].resume()
-        for entry in self._entries:
-            self._targets[entry["level"]].accept(_box(entry), entry["receipt"])
+        for box, entry in written(self._entries):
+            self._targets[entry["level"]].accept(box, entry["receipt"])
 
     def _discard(self) -> None:
         """The record goes first, so that it never describes parts that are gone."""
@@ -173,10 +171,6 @@ class Attempt:
         finally:
             with explained(JobError, "clean up after", target):
                 sign.remove()
-
-
-def _box(entry: dict[str, Any]) -> Box:
-    return Box(*(Span(*span) for span in entry["box"]))
 
 
 def _contents(place: Place) -> bytes:

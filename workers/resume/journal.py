@@ -1,116 +1,32 @@
-"""The record of finished strips. A strip enters it only once its pixels are on the disk."""
+"""One pass's part in the record: its written strips, and its whole-image statistics."""
 
-import threading
-from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from haloband.planner.errors import JobError
+import numpy as np
+
+from haloband.planner.bands import Strip
 from haloband.planner.image import Box
-from haloband.workers.formats.faults import explained
-from haloband.workers.formats.places import sync
+from haloband.planner.plan import Plan
+from haloband.planner.ranges import Span
 from haloband.workers.resume.kept import Kept
-from haloband.workers.resume.log import Log
+from haloband.workers.resume.recorder import Recorder
+from haloband.workers.resume.remaining import remaining
+from haloband.workers.statistics import Found, Search, Statistics
 
-INTERVAL = 0.05
-"""Seconds between syncs. A shorter job makes none."""
-
-
-class Recorder:
-    """Syncs on its own thread, so that no worker waits for the disk."""
-
-    def __init__(self, log: Log, groundwork: list[Path]) -> None:
-        """`groundwork` is what the first strips were written into."""
-        self.log, self._groundwork = log, groundwork
-        self.recorded = 0
-        self._waiting: deque[Any] = deque()
-        self._writer: Any = None
-        self._synced = 0
-        self._error: JobError | None = None
-        self._syncing, self._appending = threading.Lock(), threading.Lock()
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._keep, name="haloband-record", daemon=True)
-        self._thread.start()
-
-    def add(self, entry: Any) -> None:
-        self._raise_any_error()
-        if self._writer:
-            self._waiting.append(entry)
-        else:
-            # Actors sync before they report.
-            self._append([entry])
-
-    @contextmanager
-    def watching(self, writer: Any) -> Iterator[None]:
-        """Entries added meanwhile wait until `writer` has synced."""
-        self._writer = writer
-        try:
-            yield
-        finally:
-            with self._syncing:
-                self._record_waiting()
-                self._writer = None
-
-    def stop(self, *, keep: bool) -> None:
-        self._stop.set()
-        self._thread.join()
-        try:
-            if keep:
-                self._sync()
-        finally:
-            self.log.close()
-        self._raise_any_error()
-
-    def _keep(self) -> None:
-        while not self._stop.wait(INTERVAL) and not self._error:
-            with self._syncing:
-                self._record_waiting()
-            self._sync()
-
-    def _record_waiting(self) -> None:
-        entries = [self._waiting.popleft() for _ in range(len(self._waiting))]
-        if entries and not self._error:
-            with self._noting_errors():
-                self._writer.sync()
-                self._append(entries)
-
-    def _append(self, entries: list[Any]) -> None:
-        with self._appending, explained(JobError, "write", self.log.path):
-            sync(self._groundwork)
-            self._groundwork = []
-            self.log.append(entries)
-            self.recorded += len(entries)
-
-    def _sync(self) -> None:
-        if self._synced < (recorded := self.recorded):
-            with self._noting_errors():
-                self.log.sync()
-                self._synced = recorded
-
-    @contextmanager
-    def _noting_errors(self) -> Iterator[None]:
-        """The system reports a lost write to one sync only, so the job must hear of it."""
-        try:
-            with explained(JobError, "write", self.log.path):
-                yield
-        except JobError as error:
-            self._error = self._error or error
-
-    def _raise_any_error(self) -> None:
-        if self._error:
-            raise self._error
+Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Journal:
-    """One pass's part in the record."""
-
     recorder: Recorder
     level: int
-    kept: Kept
+    plan: Plan
+    earlier: list[Entry]
+    """What earlier attempts recorded of this pass."""
     paths: tuple[Path, ...]
     """What a worker on another node must be able to see."""
     fence: Path | None
@@ -118,3 +34,36 @@ class Journal:
 
     def note(self, box: Box, receipt: Any, clipped: int) -> None:
         self.recorder.add({"level": self.level, "box": box, "receipt": receipt, "clipped": clipped})
+
+    def note_statistic(self, stage: int, frame: int, found: Found) -> None:
+        entry = {"level": self.level, "statistic": self._gathered.index(stage), "frame": frame}
+        pixel = found.pixel.astype("<f8").tobytes().hex()
+        self.recorder.add(entry | {"pixel": pixel, "search": found.search})
+
+    @cached_property
+    def kept(self) -> Kept:
+        return Kept({box: entry["clipped"] for box, entry in written(self.earlier)})
+
+    @cached_property
+    def statistics(self) -> Statistics:
+        return {
+            (self._gathered[entry["statistic"]], entry["frame"]): Found(
+                np.frombuffer(bytes.fromhex(entry["pixel"]), "<f8"),
+                entry["search"] and [Search(*search) for search in entry["search"]],
+            )
+            for entry in self.earlier
+            if "statistic" in entry
+        }
+
+    @cached_property
+    def left(self) -> set[Strip]:
+        return remaining(self.plan, self.kept, self.statistics)
+
+    @cached_property
+    def _gathered(self) -> list[int]:
+        """Another plan may number its stages otherwise, but has its statistics in this order."""
+        return [number for number, stage in enumerate(self.plan.stages) if stage.statistic]
+
+
+def written(entries: Iterable[Entry]) -> Iterable[tuple[Box, Entry]]:
+    return ((Box(*(Span(*span) for span in e["box"])), e) for e in entries if "box" in e)

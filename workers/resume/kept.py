@@ -1,13 +1,10 @@
 """The parts of a result that an earlier attempt wrote. Its strips need not be this one's."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-import numpy as np
-
 from haloband.planner.image import Box
-from haloband.planner.ranges import Span, merged
-from haloband.workers.boxes import meeting
+from haloband.planner.ranges import Span
+from haloband.workers.boxes import edges_of, joined, meeting
 
 
 class Kept:
@@ -15,11 +12,8 @@ class Kept:
         """Takes the samples that were clipped in each written box."""
         self._clipped = clipped
         # A count cannot be split, so a box that has one is kept only as it is.
-        rows: dict[tuple[Span, Span], list[Span]] = defaultdict(list)
-        for box in (box for box, count in clipped.items() if not count):
-            rows[box.frames, box.columns].append(box.rows)
-        self._runs = [Box(f, run, c) for (f, c), spans in rows.items() for run in merged(spans)]
-        self._edges = np.array(self._runs, np.int64).reshape(-1, 3, 2)
+        self._runs = joined(box for box, count in clipped.items() if not count)
+        self._edges = edges_of(self._runs)
 
     def __bool__(self) -> bool:
         return bool(self._clipped)

@@ -19,7 +19,7 @@ PIPELINES = (
     ["gaussian:sigma=2"],
     ["gaussian:sigma=6,mode=wrap"],
     ["box:size=[19,4]", "sobel"],
-    ["disk:radius=9"],
+    *support.STAGED,
 )
 
 
@@ -31,7 +31,7 @@ def run_seed(seed, cluster, folder):
     job = {"source": source, "target": target, "pipeline": steps, "cluster": cluster.address}
     job |= {"bands": pick(random, 64, 96), "workers": pick(random, 2, 3), **support.LAYOUTS[suffix]}
 
-    with nodes.Driver(random.uniform(0.05, 0.6), **job) as driver:
+    with nodes.Driver(random.uniform(0.05, 0.8), **job) as driver:
         done, actors = driver.paused()
         victim = pick(
             random, *(a for a in actors if a["node"] in {n.node_id for n in cluster.workers})
@@ -55,11 +55,13 @@ def run_seed(seed, cluster, folder):
         assert not target.exists()
         with nodes.Driver(**job) as driver:
             report = driver.report()
-        assert report["rows_resumed"] >= int(done * len(image)) - 1
+        # Every strip that was reported is kept. Those of the result are the last phase's.
+        phases = len(hb.plan(source, steps, bands=job["bands"]).phases)
+        assert report["rows_resumed"] >= int((1 - (1 - done) * phases) * len(image)) - 1
     assert_same_bits(support.read(target), hb.Pipeline(steps)(image))
     assert support.names(folder) == [source.name, target.name]
     counts = {name: report[name] for name in ("retries", "rows_resumed", "halo_bytes_rebuilt")}
-    return f"{fault} at {done:.0%} of a {suffix} target: same bits, {counts}"
+    return f"{fault} at {done:.0%} of {len(steps)} steps to {suffix}: same bits, {counts}"
 
 
 def run_seeds(seeds, cluster):

@@ -26,6 +26,18 @@ LAYOUTS = {"npy": {}, "tif": {"chunks": (32, 64)}, "zarr": {"chunks": (32, 64)}}
 """Options under which `STRIPS` bands of `SHAPE` are a strip each."""
 
 
+def _layer(inputs, outputs):
+    weight = np.random.default_rng(inputs + outputs).standard_normal((outputs, inputs, 3, 3)) / 8
+    return {"op": "conv2d", "weight": weight.tolist(), "padding": 1, "activation": "tanh"}
+
+
+STAGED = (
+    ["gaussian:sigma=9", "standardize:percentiles=[2,98]", "sobel"],
+    [_layer(1, 8), _layer(8, 8), "standardize", _layer(8, 8), "standardize", _layer(8, 1)],
+)
+"""Pipelines whose actors hold the results of stages, with whole-image statistics between them."""
+
+
 def make_image(path, seed=0, shape=SHAPE):
     image = np.random.default_rng(seed).standard_normal(shape, np.float32)
     np.save(path, image)

@@ -31,6 +31,18 @@ def test_each_halo_comes_from_the_neighbour(mode, edges, width, embedded, tmp_pa
     assert_same_bits(read(tmp_path / "out.npy"), steps(image))
 
 
+@pytest.mark.parametrize("steps", support.STAGED)
+@pytest.mark.parametrize(("shape", "memory"), [((90, 70), None), ((200, 9000), "20MiB")])
+def test_stages_exchange_their_halos(steps, shape, memory, embedded, tmp_path):
+    image, pipeline = support.make_image(tmp_path / "in.npy", shape=shape), hb.Pipeline(steps)
+    options = {"cluster": embedded, "workers": 2, "bands": 7, "memory": memory}
+    report = hb.run(tmp_path / "in.npy", tmp_path / "out.npy", pipeline, **options)
+    assert report.halo_bytes > 0 == report.halo_bytes_rebuilt
+    assert_same_bits(read(tmp_path / "out.npy"), pipeline(image))
+    stack = np.stack([image[:, :70], -image[::-1, :70], image[:, -70:]])
+    assert_same_bits(pipeline(stack, axes="NYX", **options), pipeline(stack, axes="NYX"))
+
+
 def test_overviews_are_made_on_actors_too(embedded, tmp_path):
     support.make_image(tmp_path / "in.npy", shape=(700, 600))
     for name, cluster in (("threads.tif", None), ("actors.tif", embedded)):

@@ -49,6 +49,24 @@ def test_a_passing_fault_costs_only_a_retry(fault, times, suffix, faulty, tmp_pa
     assert names(tmp_path) == ["in.npy", f"out.{suffix}"]
 
 
+@pytest.mark.parametrize("at", [0.3, 0.85])
+def test_a_lost_actor_s_intermediates_are_made_again(at, embedded, tmp_path):
+    image, pipeline = support.make_image(tmp_path / "in.npy"), hb.Pipeline(support.STAGED[1])
+    executor_for(embedded).start(2)
+    victims = [hello.process for hello in support.actors(embedded)][1:]
+
+    def progress(done):
+        while done >= at and victims:
+            support.psutil.Process(victims.pop()).kill()
+
+    options = {"cluster": embedded, "workers": len(victims) + 1, "bands": STRIPS}
+    report = hb.run(
+        tmp_path / "in.npy", tmp_path / "out.npy", pipeline, progress=progress, **options
+    )
+    assert report.halo_bytes_rebuilt > 0
+    assert_same_bits(read(tmp_path / "out.npy"), pipeline(image))
+
+
 def test_an_error_that_repeats_fails_the_job_with_its_cause(faulty, tmp_path):
     job, _, tally = faulty(support.fail, 1000)
     with pytest.raises(hb.JobError, match=r"^OSError: the disk hiccuped$"):
