@@ -11,7 +11,9 @@ class Report(BaseModel):
     shape: tuple[int, ...] = Field(description="Of the result.")
     axes: str = Field(description="Of the result.")
     dtype: str = Field(description="Of the result.")
-    nodata: int | None = Field(None, description="What marks missing samples in an integer result.")
+    nodata: int | float | None = Field(
+        None, description="What marks missing samples in an integer result."
+    )
     image: str = Field("", description="Which of the source's images was read.")
     format: str = Field("", description="Of the target.")
     seconds: float = Field(description="From the start of the job to its published result.")

@@ -15,7 +15,7 @@ from haloband.planner.memory import describe_bytes
 from haloband.planner.options import Options
 from haloband.planner.plan import Plan
 from haloband.planner.planning import make_plan
-from haloband.planner.recipe import Recipe, make_recipe
+from haloband.planner.recipe import Recipe, make_recipe, marker
 from haloband.planner.steps.base import Step, network_channels
 from haloband.planner.steps.filters import Filter
 from haloband.planner.steps.implied import Crop, Halve, UnderAlpha
@@ -89,9 +89,7 @@ class Job:
                 shape=result.shape,
                 axes=result.axes,
                 dtype=result.dtype.name,
-                nodata=None
-                if result.nodata is None or result.dtype.kind in "fc"
-                else int(result.nodata),
+                nodata=marker(result),
                 image=source.name,
                 format=target.request.format,
                 seconds=time.perf_counter() - started,

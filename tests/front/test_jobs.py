@@ -40,6 +40,11 @@ def test_the_report_counts(source, tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), np.minimum(ARRAY * 3.0, 255))
 
 
+def test_the_report_names_a_marker_that_npy_cannot_hold(source, tmp_path):
+    assert hb.run(source, tmp_path / "a.npy", ["threshold:value=9"], nodata=0).nodata == 255
+    assert hb.run(source, tmp_path / "b.npy", ["threshold:value=9"]).nodata is None
+
+
 def test_progress_covers_overviews(source, tmp_path):
     seen = []
     hb.run(source, tmp_path / "out.tif", BLUR, pyramid=True, bands=1, progress=seen.append)
