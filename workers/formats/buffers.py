@@ -23,6 +23,10 @@ SPARE = 1 / 16
 _free: deque[mmap.mmap] = deque()
 _turn = threading.Lock()
 
+# glibc keeps blocks up to the size of the largest one freed so far. With strips out of its sight,
+# it would hand a codec's scratch back to the system after every chunk.
+np.empty(3 << 20, np.uint8)
+
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     count = math.prod(shape)

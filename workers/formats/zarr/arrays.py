@@ -38,7 +38,7 @@ DECODERS: dict[str, Callable[..., Any]] = {
 }
 READ_RATE = 1e9
 BLOSC_SLACK = 4 << 20
-"""Blosc's aligned scratch fragments the heap by about this much, or twice with large blocks."""
+"""How far Blosc's aligned scratch can fragment the heap."""
 
 
 @contextmanager
@@ -150,7 +150,7 @@ def as_stored(array: "zarr.Array[Any]") -> Stored:
         array.chunks,
         # zarr gathers the part of each shard before it joins them.
         copies=3 if array.shards else 1,
-        scratch=3 * chunk * (1 if files else in_flight()) + 2 * BLOSC_SLACK * ("blosc" in codecs),
+        scratch=3 * chunk * (1 if files else in_flight()) + BLOSC_SLACK * ("blosc" in codecs),
         rate=READ_RATE,
         codec=", ".join(codecs) or "none",
     )
