@@ -13,7 +13,7 @@ import haloband as hb
 from benchmarks import limits, peers
 from benchmarks.harness import Table
 from benchmarks.peers import torch
-from haloband.planner import layers
+from haloband.planner.layers import winograd
 
 # Input channels, output channels, kernel, side, and then stride, dilation and groups.
 LAYERS = [
@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.3, help="for each call of a case")
     arguments = parser.parse_args()
     if arguments.direct:
-        layers.WINOGRAD_TILES = {}
+        winograd.POINTS.clear()
     print(peers.versions())
     flops, rate = limits.describe()
     table = Table(arguments.seconds)

@@ -174,9 +174,7 @@ class Planner:
         narrows = not any(each.wraps_columns for each in (stage, *on_demand))
         # Chunks at the sides of a strip are decoded again for the strip beside it.
         tiled = source.chunk[ROWS] > 1 and source.chunk[COLUMNS] < image.width
-        shaper = Shaper(
-            stage, target, need, narrows, depth, 16 * source.chunk[COLUMNS] * tiled
-        )
+        shaper = Shaper(stage, target, need, narrows, depth, 16 * source.chunk[COLUMNS] * tiled)
         shape = shaper.fit((frames, min(ceil_to(rows, chunk), share), width), self.options.memory)
         # With one writer a chunk, only the target's chunks bind; tiles merely prefer whole rows.
         aligned = chunk if bands * chunk <= height + chunk - 1 else target.chunk[ROWS]

@@ -16,7 +16,7 @@ Shape = tuple[int, int, int]
 
 STRIP_BYTES = 24 << 20
 """By default, what a strip may take beyond the least, unless deep halos make that wasteful."""
-GENEROUS_BYTES = 192 << 20
+GENEROUS_BYTES = 384 << 20
 """By default, what it may take to keep overlap small."""
 
 

@@ -16,6 +16,10 @@ from haloband.planner.rolling import roll
 
 CACHE = 512 << 10
 """Bytes of rings that stay in a core's own cache."""
+LEAST_BLOCK = 1024
+"""Columns."""
+STEP_SAMPLES = 4096
+"""The fewest samples of the result that a step makes."""
 ROWS_AT_ONCE = 4
 """Leaves work on up to this many rows together."""
 
@@ -160,7 +164,10 @@ class Stage:
         density = self.density[ROWS]
         windows = [node for node in self.computed if node.op.rows_at_once() > 1]
         last = windows[-1].op.rows_at_once() / density[windows[-1]] if windows else 1
-        return math.ceil(max(ROWS_AT_ONCE / min(density.values()), last))
+        step = math.ceil(max(ROWS_AT_ONCE / min(density.values()), last))
+        # Calls on a narrow image take more rows, to be worth making.
+        row = self.output.size[COLUMNS] * (1 if self.planewise else self.output.channels)
+        return step * max(1, STEP_SAMPLES // (step * row))
 
     @cached_property
     def rings(self) -> dict[Node, int]:
@@ -189,7 +196,10 @@ class Stage:
         """Columns of the result in a column block: few enough for its rings to stay in cache."""
         density = self.density[COLUMNS]
         column = sum(size * density[node] for node, size in self.rings.items())
-        columns = max(int(CACHE / column), 8 * self.halo(COLUMNS), 64)
+        # Main memory is read and written fastest in long runs, even if rings then spill to L3.
+        least = LEAST_BLOCK / math.sqrt(max(density.values()) * min(density.values()))
+        least /= self.output.channels if self.interleaved and not self.tiled else 1
+        columns = max(int(CACHE / column), 8 * self.halo(COLUMNS), int(least))
         tile = self.tile[COLUMNS]
         if tile > 64:
             return max(1, int(CACHE / column) // tile) * tile

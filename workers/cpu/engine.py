@@ -25,7 +25,7 @@ from haloband.workers.cpu.packing.base import once
 from haloband.workers.cpu.program import Pieces, Program
 from haloband.workers.cpu.tasks import Held
 
-KEPT_ARENA = 32 << 20
+KEPT_ARENA = 64 << 20
 """A thread keeps an arena of up to this many bytes for its next job."""
 KEPT_PROGRAMS = 256
 STREAMED_BYTES = 6 << 20

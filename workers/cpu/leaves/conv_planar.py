@@ -2,8 +2,12 @@
 
 It suits any channel count, and needs no change of layout for planar images. `variant.shape` is the
 tile's output channels and vectors. `call.weights` is packed as (group, block of outputs, input
-channel, kernel row, kernel column, output).
+channel, kernel row, kernel column, output). All blocks run on `call.count` tiles before the next.
 """
+
+from functools import cache
+
+import numpy as np
 
 from haloband.workers.cpu.abi import Variant
 from haloband.workers.cpu.leaves.emitter import Emitter, Leaf, Variable, call_at, integers_at, tile
@@ -49,10 +53,9 @@ def build(unit: Unit, variant: Variant) -> Leaf:
         call = call_at(at)
         view, taps = call.views[1], integers_at(arena + call.scratch)
         rows = integers_at(arena + view.rows)
-        whole = call.right - (call.right - call.left) % width
         each = call.channels // call.groups
+        blocks = (each - 1) // outputs + 1
         for y in range(top, bottom):
-            weights = call.weights
             for group in range(call.groups):
                 # Where each term of the sum starts, so that the tile has a single loop.
                 term = 0
@@ -64,12 +67,16 @@ def build(unit: Unit, variant: Variant) -> Leaf:
                             taps[term] = row + kx * call.dilation_x * view.column_pitch
                             term += 1
                 last = (group + 1) * each
-                for first in range(group * each, last, outputs):
-                    for x in range(call.left, whole, width):
-                        wide(at, arena, y, x, first, last, weights)
-                    for x in range(whole, call.right, lanes):
-                        ragged(at, arena, y, x, first, last, weights)
-                    weights += term * outputs * size
+                for left in range(call.left, call.right, call.count * width):
+                    right = min(left + call.count * width, call.right)
+                    whole = right - (right - left) % width
+                    for block in range(blocks):
+                        first = group * each + block * outputs
+                        weights = call.weights + (group * blocks + block) * term * outputs * size
+                        for x in range(left, whole, width):
+                            wide(at, arena, y, x, first, last, weights)
+                        for x in range(whole, right, lanes):
+                            ragged(at, arena, y, x, first, last, weights)
 
     return leaf
 
@@ -91,13 +98,12 @@ def _tile(
     offset, taps = x * pitch, call.arena + call.scratch
     with emit.loop(0, call.inputs * call.kernel_y * call.kernel_x) as term:
         start = emit.read(taps + term * 8, fixed=False) + offset
-        samples = [
-            source.load(start + pitch * (v * emit.lanes), mask, pitch) for v in range(vectors)
-        ]
-        for output, row in enumerate(sums):
-            weight = emit.broadcast(weights + (term * outputs + output) * size)
-            for total, sample in zip(row, samples, strict=True):
-                emit.accumulate(total, sample, weight)
+        sample = cache(lambda v: source.load(start + pitch * (v * emit.lanes), mask, pitch))
+        weight = cache(lambda output: emit.broadcast(weights + (term * outputs + output) * size))
+        # The shorter side of the tile stays in registers while the longer one streams past.
+        places = sorted(np.ndindex(outputs, vectors), key=lambda place: place[outputs < vectors])
+        for output, vector in places:
+            emit.accumulate(sums[output][vector], sample(vector), weight(output))
     for output, row in enumerate(sums):
         with emit.when(first + output < last):
             finish = Finish(call, y, x, first + output)

@@ -6,6 +6,8 @@ packed as (group, plane, block of outputs, input, output). The inputs' planes st
 into the scratch and the products `call.products`: at the same place if there is one block.
 """
 
+from collections.abc import Callable
+
 from haloband.planner.layers.winograd import TILE
 from haloband.workers.cpu.abi import Variant
 from haloband.workers.cpu.leaves.emitter import Emitter, Leaf, Variable, call_at, tile
@@ -33,10 +35,18 @@ def build(unit: Unit, variant: Variant) -> Leaf:
         WinogradTile(call, group, number, y, x).transform(planes(call)[0])
 
     def multiply_tiles(
-        emit: Emitter, at: Scalar, arena: Scalar, group: Scalar, count: Scalar
+        emit: Emitter,
+        at: Scalar,
+        arena: Scalar,
+        group: Scalar,
+        count: Scalar,
+        y: Scalar,
+        x: Scalar,
+        top: Scalar,
+        bottom: Scalar,
     ) -> None:
         call = Call(emit, variant, at, arena)
-        _multiply(call, *planes(call), group, count)
+        _multiply(call, *planes(call), group, count, _far_rows(call, count, y, x, top, bottom))
 
     def restore_tile(
         emit: Emitter,
@@ -71,6 +81,7 @@ def build(unit: Unit, variant: Variant) -> Leaf:
         tiles = ((bottom - first_y - 1) // (TILE * dy) + 1) * dy * across
         even = (tiles - 1) // ((tiles - 1) // call.count + 1) + 1
         batch = ((even - 1) // least + 1) * least
+        y = x = 0
         for group in range(call.groups):
             for start in range(0, tiles, batch):
                 count = batch if start + batch < tiles else tiles - start
@@ -89,36 +100,78 @@ def build(unit: Unit, variant: Variant) -> Leaf:
                         if column == across:
                             row, column = row + 1, 0
                     if turn == 0:
-                        multiply(at, arena, group, count)
+                        multiply(at, arena, group, count, y, x, top, bottom)
 
     return leaf
 
 
-def _multiply(call: Call, inputs: Planes, products: Planes, group: Scalar, count: Scalar) -> None:
+def _far_rows(
+    call: Call, count: Scalar, y: Scalar, x: Scalar, top: Scalar, bottom: Scalar
+) -> Callable[[Scalar], Scalar]:
+    """For each product in turn, `call.inputs` cache lines to fetch while it keeps the core busy.
+
+    They are where this batch will be stored and what the next will load; `y` and `x` are its end.
+    """
+    result, source = call.views[:2]
+    side, piece = TILE + call.variant.shape[0] - 1, call.inputs * 64
+    width, end = count * TILE, x + TILE
+
+    def lines(number: Scalar) -> Scalar:
+        row, along = number % (side + TILE), number // (side + TILE) * piece
+        line = (y + (row - side) * call.dilation_y).at_least(top).at_most(bottom - 1)
+        stored = (
+            result.row(line)
+            + result.offset(end - width, 0)
+            + along.at_most(result.offset(width, 0))
+        )
+        line = y + call.phase_y + row.at_most(side - 1) * call.dilation_y
+        loaded = (
+            source.row(line)
+            + source.offset(end + call.phase_x, 0)
+            + along.at_most(source.offset(width, 0))
+        )
+        return loaded.where(row < side, stored)
+
+    return lines
+
+
+def _multiply(
+    call: Call,
+    inputs: Planes,
+    products: Planes,
+    group: Scalar,
+    count: Scalar,
+    far: Callable[[Scalar], Scalar],
+) -> None:
     emit, (size, most, vectors, _) = call.emit, call.variant.shape
     width, planes = emit.unit.width, (TILE + size - 1) ** 2
     blocks = (call.channels // call.groups + vectors * emit.lanes - 1) // (vectors * emit.lanes)
+
+    number = Variable(emit.index(0))
 
     def product(plane: Scalar, block: Scalar, first: Scalar, tiles: int) -> None:
         weights = call.weights + ((group * planes + plane) * blocks + block) * call.inputs * (
             vectors * width
         )
         sums = [[Variable(emit.constant(0)) for _ in range(vectors)] for _ in range(tiles)]
+        ahead = far(number.value)
+        number.value += 1
         with emit.loop(0, call.inputs, emit.lanes) as channel:
             samples, row = (
                 inputs.at(plane, channel // emit.lanes, first),
                 weights + channel * (vectors * width),
             )
             with emit.loop(0, (call.inputs - channel).at_most(emit.lanes)) as lane:
+                emit.prefetch(ahead + (channel + lane) * 64)
                 factors = [emit.load(row + (lane * vectors + v) * width) for v in range(vectors)]
-                for number, totals in enumerate(sums):
-                    sample = emit.broadcast(samples + lane * emit.dtype.itemsize + number * width)
+                for index, totals in enumerate(sums):
+                    sample = emit.broadcast(samples + lane * emit.dtype.itemsize + index * width)
                     for total, factor in zip(totals, factors, strict=True):
                         emit.accumulate(total, sample, factor)
         for vector in range(vectors):
             start = products.at(plane, block * vectors + vector, first)
-            for number, totals in enumerate(sums):
-                emit.store(start + number * width, totals[vector].value)
+            for index, totals in enumerate(sums):
+                emit.store(start + index * width, totals[vector].value)
 
     whole = count + most // 2 - 1
     whole -= whole % most

@@ -7,6 +7,8 @@ from haloband.planner.stages import Stage
 from haloband.workers.cpu.packing.base import Packed, Packer, Request, in_blocks, once
 from haloband.workers.cpu.unit import host_unit
 
+PATCH_BYTES = 192 << 10
+"""The input of a run of planar tiles is read again for every block of outputs."""
 WEIGHT_BLOCK_BYTES = 400 << 10
 """A block of weights is read again for every tile, so it has to stay in L2."""
 
@@ -39,7 +41,9 @@ class ConvPacker(Packer):
             shape = (block, min(unit.accumulators // block, 8))
             weights = once(op, shape, lambda: in_blocks(grouped, block, dtype))
             variant = request.variant("conv_planar", "x", shape)
-            return [Packed(variant, fields | {"weights": weights}, 8 * terms)]
+            tile = op.weights[0, ..., 0].size * shape[1] * unit.width * op.stride[1]
+            count = max(1, PATCH_BYTES // tile)
+            return [Packed(variant, fields | {"weights": weights, "count": count}, 8 * terms)]
         widest = unit.accumulators // 6
         if terms * widest * unit.width > WEIGHT_BLOCK_BYTES:
             widest = 2

@@ -94,7 +94,7 @@ def _runs(op: Stencil, pixel: int, lanes: int) -> Runs:
     tallest = (7 if roomy else 5) if op.stride[0] == op.dilation[0] == 1 else 1
     ways = [_cut(_chains(present, (0, 1)), widest, 3), _cut(_chains(present, (1, 0)), tallest, 4)]
     across, down = (float(sum(map(len, way.values()))) for way in ways)
-    across = math.inf if isinstance(op, Maximum) else across
+    across = across if op.skips_zeros else math.inf
     # A run of one tap gains nothing from shifting, and a tile of four rows has less overhead.
     way = ways[0] if across <= down and across < present.sum() else ways[1]
     table: list[int] = []

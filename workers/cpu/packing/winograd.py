@@ -35,9 +35,7 @@ class WinogradPacker(Packer):
                 in_blocks(grouped.transpose(0, 1, 3, 4, 2), lanes, dtype),
             ),
         )
-        import os
-
-        count = int(os.environ.get("T", 48 if weights.nbytes > CACHED_WEIGHTS * op.groups else 24))
+        count = 48 if weights.nbytes > CACHED_WEIGHTS * op.groups else 24
         wide = ceil_to(max(inputs, ceil_to(outputs, depth)), lanes) // lanes
         # An odd number of cache lines keeps planes off the same cache sets.
         pitch = (ceil_to(wide * count * unit.width, 64) // 64 | 1) * 64
