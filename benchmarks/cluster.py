@@ -5,6 +5,7 @@ python -m benchmarks.cluster [actors] [slow] [killed] [batch] [scaling]
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +37,7 @@ def network():
     random, widths = np.random.default_rng(0), [1, *[64] * 16, 1]
     weights = (
         random.standard_normal((o, i, 3, 3), "f4") / (2 * i**0.5)
-        for i, o in zip(widths, widths[1:], strict=False)
+        for i, o in itertools.pairwise(widths)
     )
     layers = [{"op": "conv2d", "weight": w, "padding": 1, "activation": "relu"} for w in weights]
     return hb.Pipeline(layers)
@@ -92,15 +94,17 @@ def actors(names):
     for name in names or JOBS:
         job = JOBS[name]()
         ways = [{"workers": 1}, {"workers": 2}, {"workers": 1, **RAY}, {"workers": 2, **RAY}]
-        alone, threads, one, two = in_turn([lambda way=way: job(**way) for way in ways])
+        alone, threads, one, two = in_turn([partial(job, **way) for way in ways])
         print(
             f"{name}: 2 threads {threads:.2f} s, 2 actors {two:.2f} s ({two / threads - 1:+.1%}); "
-            f"1 actor {one:.2f} s ({one / two:.2f}x), 1 thread {alone:.2f} s ({alone / threads:.2f}x)"
+            f"1 actor {one:.2f} s ({one / two:.2f}x), "
+            f"1 thread {alone:.2f} s ({alone / threads:.2f}x)"
         )
         for count, measured in ((1, one), (2, two)):
             predicted = efficiency(job.plan(workers=count, **RAY), job.plan(workers=1), alone)
             print(
-                f"  efficiency of {count}: {alone / count / measured:.1%}, predicted {predicted:.1%}"
+                f"  efficiency of {count}: {alone / count / measured:.1%}, "
+                f"predicted {predicted:.1%}"
             )
 
 
@@ -149,7 +153,7 @@ def slow(names):
             with quarter_speed(process):
                 return job(workers=2, **RAY)
 
-        even, uneven = in_turn([lambda job=job: job(workers=2, **RAY), hindered])
+        even, uneven = in_turn([partial(job, workers=2, **RAY), hindered])
         ideal = 2 * even / 1.25
         print(
             f"{name}, one actor at a quarter speed: {uneven:.2f} s, {uneven / ideal:.2f}x the ideal"
@@ -198,7 +202,7 @@ def batch(_):
         return seconds
 
     commands = [[sys.executable, "-c", loop], command, [*command, "--cluster", "local"]]
-    plain, threads, on_ray = in_turn([lambda each=each: timed(each) for each in commands])
+    plain, threads, on_ray = in_turn([partial(timed, each) for each in commands])
     print(
         f"1,000 images of 512x512: a loop of run {plain:.2f} s, batch on threads {threads:.2f} s, "
         f"batch on Ray {on_ray:.2f} s ({on_ray / plain:.2f}x the loop)"

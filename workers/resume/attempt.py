@@ -79,7 +79,7 @@ class Attempt:
     @contextmanager
     def publishing(self) -> Iterator[None]:
         staging = self._staging
-        self._recorder.stop(keep=False)
+        self._recorder.stop(keep=bool(self._recorder.recorded))
         with explained(JobError, "write", staging.target):
             if _contents(staging.folder / MARK) != self._token:
                 raise JobError(
@@ -108,7 +108,7 @@ class Attempt:
                 error.args = (f"{error} (the same job will resume from {folder!r})",)
 
     def _worth_keeping(self, error: BaseException) -> bool:
-        if isinstance(error, CancelledError) or not (self._entries or self._recorder.recorded):
+        if isinstance(error, CancelledError) or not (self._entries or self._recorder.added):
             return False
         interrupted = isinstance(error, ClusterError) or not isinstance(error, Exception)
         return interrupted or bool(self._entries) or time.monotonic() - self._began > WORTH_KEEPING

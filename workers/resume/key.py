@@ -25,7 +25,9 @@ def job_key(source: Place, steps: str, options: Options) -> str:
     with explained(RefusedError, "read", source):
         stamp = source.address, stamp_of(source)
     unit = host_unit().name
-    return digest([product_version(), unit, stamp, steps, options.model_dump(exclude=NO_EFFECT)])
+    return digest(
+        [product_version(), unit, stamp, steps, options.model_dump_json(exclude=NO_EFFECT)]
+    )
 
 
 def stamp_of(place: Place, *, moved: bool = False) -> str:

@@ -21,11 +21,11 @@ class Recorder:
 
     def __init__(self, log: Log, groundwork: list[Path]) -> None:
         """`groundwork` is what the first strips were written into."""
-        self.log, self._groundwork = log, groundwork
-        self.recorded = 0
-        self._waiting: deque[Any] = deque()
+        self._log, self._groundwork = log, groundwork
+        self.added = self.recorded = self._synced = 0
+        self._unsynced: deque[Any] = deque()
+        self._durable: deque[Any] = deque()
         self._writer: Any = None
-        self._synced = 0
         self._error: JobError | None = None
         self._syncing, self._appending = threading.Lock(), threading.Lock()
         self._stop = threading.Event()
@@ -33,12 +33,12 @@ class Recorder:
         self._thread.start()
 
     def add(self, entry: Any) -> None:
+        # Actors sync before they report.
+        (self._unsynced if self._writer else self._durable).append(entry)
+        self.added += 1
+        if self.recorded and not self._writer:
+            self._append()
         self._raise_any_error()
-        if self._writer:
-            self._waiting.append(entry)
-        else:
-            # Actors sync before they report.
-            self._append([entry])
 
     @contextmanager
     def watching(self, writer: Any) -> Iterator[None]:
@@ -48,50 +48,51 @@ class Recorder:
             yield
         finally:
             with self._syncing:
-                self._record_waiting()
+                self._sync_writer()
                 self._writer = None
 
     def stop(self, *, keep: bool) -> None:
+        """With `keep`, every entry is recorded first."""
         self._stop.set()
         self._thread.join()
-        try:
-            if keep:
-                self._sync()
-        finally:
-            self.log.close()
+        if keep:
+            self._commit()
+        self._log.close()
         self._raise_any_error()
 
     def _keep(self) -> None:
-        while not self._stop.wait(INTERVAL) and not self._error:
+        while not self._stop.wait(INTERVAL):
             with self._syncing:
-                self._record_waiting()
-            self._sync()
+                self._sync_writer()
+            self._commit()
 
-    def _record_waiting(self) -> None:
-        entries = [self._waiting.popleft() for _ in range(len(self._waiting))]
-        if entries and not self._error:
+    def _sync_writer(self) -> None:
+        if (entries := _drain(self._unsynced)) and not self._error:
             with self._noting_errors():
                 self._writer.sync()
-                self._append(entries)
+                self._durable.extend(entries)
 
-    def _append(self, entries: list[Any]) -> None:
-        with self._appending, explained(JobError, "write", self.log.path):
-            sync(self._groundwork)
-            self._groundwork = []
-            self.log.append(entries)
-            self.recorded += len(entries)
+    def _append(self) -> None:
+        with self._appending:
+            if (entries := _drain(self._durable)) and not self._error:
+                with self._noting_errors():
+                    sync(self._groundwork)
+                    self._groundwork = []
+                    self._log.append(entries)
+                    self.recorded += len(entries)
 
-    def _sync(self) -> None:
+    def _commit(self) -> None:
+        self._append()
         if self._synced < (recorded := self.recorded):
             with self._noting_errors():
-                self.log.sync()
+                self._log.sync()
                 self._synced = recorded
 
     @contextmanager
     def _noting_errors(self) -> Iterator[None]:
         """The system reports a lost write to one sync only, so the job must hear of it."""
         try:
-            with explained(JobError, "write", self.log.path):
+            with explained(JobError, "write", self._log.path):
                 yield
         except JobError as error:
             self._error = self._error or error
@@ -99,3 +100,7 @@ class Recorder:
     def _raise_any_error(self) -> None:
         if self._error:
             raise self._error
+
+
+def _drain(entries: deque[Any]) -> list[Any]:
+    return [entries.popleft() for _ in range(len(entries))]

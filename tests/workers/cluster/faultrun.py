@@ -27,7 +27,7 @@ def run_seed(seed, cluster, folder):
     random, fault = np.random.default_rng(seed), FAULTS[seed % len(FAULTS)]
     suffix, steps = pick(random, *support.LAYOUTS), pick(random, *PIPELINES)
     source, target = folder / "in.npy", folder / f"out.{suffix}"
-    image = support.make_image(source, seed, (3072, int(random.integers(200, 1500))))
+    image = support.make_image(source, seed, (3072, int(random.integers(100, 600))))
     job = {"source": source, "target": target, "pipeline": steps, "cluster": cluster.address}
     job |= {"bands": pick(random, 64, 96), "workers": pick(random, 2, 3), **support.LAYOUTS[suffix]}
 
@@ -61,7 +61,7 @@ def run_seed(seed, cluster, folder):
     assert_same_bits(support.read(target), hb.Pipeline(steps)(image))
     assert support.names(folder) == [source.name, target.name]
     counts = {name: report[name] for name in ("retries", "rows_resumed", "halo_bytes_rebuilt")}
-    return f"{fault} at {done:.0%} of {len(steps)} steps to {suffix}: same bits, {counts}"
+    return f"{fault} at {done:.0%} of a {len(steps)}-step job to {suffix}: same bits, {counts}"
 
 
 def run_seeds(seeds, cluster):
