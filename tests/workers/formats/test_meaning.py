@@ -20,8 +20,6 @@ from rasterio.transform import RPCTransformer
 from rio_cogeo import cog_validate
 
 import haloband as hb
-from haloband.planner.signal import Grid
-from haloband.workers.formats.geo import Geo
 from tests.workers.formats.helpers import (
     BLUR,
     COPY,
@@ -73,10 +71,17 @@ def test_a_geotiff_stays_in_place(kind, move, tmp_path):
             assert made.transform * (x + 0.5, y + 0.5) == pytest.approx(expected, abs=1e-3)
 
 
-def test_upscaling_keeps_the_footprint():
-    geo = Geo(scale=(30, 30, 0), tiepoints=(0, 0, 0, 5e5, 4e6, 0))
-    finer = Grid(spacing=Grid().spacing / 4)
-    assert geo.resampled(finer, finer).transform == (7.5, 0, 5e5, 0, -7.5, 4e6)
+def test_upscaling_keeps_the_footprint(tmp_path):
+    planes = noise((1, 40, 50))
+    source = write_geotiff(tmp_path / "in.tif", planes)
+    steps = [{"op": "conv_transpose2d", "weight": np.ones((1, 1, 4, 4)), "stride": 4}]
+    whole = planes[0].repeat(4, axis=0).repeat(4, axis=1)
+    for name, region, part in (("all", None, np.s_[:]), ("part", "8:30,10:", np.s_[32:120, 40:])):
+        hb.run(source, tmp_path / f"{name}.tif", steps, region=region)
+        with gdal(source) as given, gdal(tmp_path / f"{name}.tif") as made:
+            bounds = given.window_bounds(((8, 30), (10, 50))) if region else given.bounds
+            assert (tuple(made.bounds), made.res) == (tuple(bounds), (7.5, 7.5))
+            np.testing.assert_array_equal(made.read(1), whole[part])
 
 
 def test_control_points_and_sensor_models_follow(tmp_path):
@@ -422,7 +427,7 @@ def test_series_by_number_and_name(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "steps", [["gaussian:sigma=3,mode=wrap"], ["disk:radius=20"], ["box:size=31"]]
+    "steps", [["gaussian:sigma=3,mode=wrap"], ["disk:radius=20"], ["standardize"], ["box:size=31"]]
 )
 def test_a_region_has_the_bits_of_the_whole(steps, tmp_path):
     array = noise((300, 400), "float32")

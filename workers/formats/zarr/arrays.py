@@ -16,6 +16,7 @@ from typing import Any
 import imagecodecs
 import numpy as np
 import zarr
+from zarr.codecs import BytesCodec
 from zarr.storage import LocalStore
 
 from haloband.planner.image import Array
@@ -76,7 +77,7 @@ class ChunkFiles:
     def of(cls, array: "zarr.Array[Any]") -> "ChunkFiles | None":
         codec, store = ", ".join(_codecs(array)) or "none", array.store
         by_rows = getattr(array.metadata, "order", "C") == "C"
-        bare = array.serializer is None or isinstance(array.serializer, zarr.codecs.BytesCodec)
+        bare = array.serializer is None or isinstance(array.serializer, BytesCodec)
         if (
             isinstance(store, LocalStore)
             and codec in DECODERS
