@@ -101,7 +101,7 @@ def actors(names):
             f"1 thread {alone:.2f} s ({alone / threads:.2f}x)"
         )
         for count, measured in ((1, one), (2, two)):
-            predicted = efficiency(job.plan(workers=count, **RAY), job.plan(workers=1), alone)
+            predicted = efficiency(job.plan(workers=count), job.plan(workers=1), alone)
             print(
                 f"  efficiency of {count}: {alone / count / measured:.1%}, "
                 f"predicted {predicted:.1%}"
@@ -109,7 +109,7 @@ def actors(names):
 
 
 def efficiency(plan, single, alone):
-    """Of `plan`, if one thread takes `alone` seconds for the plan `single`."""
+    """Of `plan` on actors, if one thread takes `alone` seconds for the plan `single`."""
     return alone / plan.workers / cluster_seconds(plan, alone * work_of(plan) / work_of(single))
 
 
@@ -224,7 +224,7 @@ def scaling(_):
                 started = time.perf_counter()
                 plan = hb.plan("huge.zarr", pipeline, workers=workers, region=region, **RAY)
                 seconds = time.perf_counter() - started
-                line += f" {workers} workers {efficiency(plan, single, single.seconds):.1%}"
+                line += f" {workers} workers {single.seconds / workers / plan.seconds:.1%}"
                 line += f" ({plan.seconds:.0f} s);"
             print(f"{line} planned in {seconds * 1e3:.0f} ms")
 

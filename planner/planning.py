@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from haloband.planner import cost, memory
@@ -16,6 +16,7 @@ from haloband.planner.options import Options
 from haloband.planner.plan import Phase, Plan
 from haloband.planner.ranges import COLUMNS, ROWS, ceil_to
 from haloband.planner.recipe import Recipe
+from haloband.planner.scaling import cluster_seconds
 from haloband.planner.shaping import Shape, Shaper, TooLittleMemoryError, unit
 from haloband.planner.stages import Stage
 
@@ -46,7 +47,10 @@ def make_plan(
             break
     if not plans:
         raise min(refusals, key=lambda refusal: refusal.least)
-    return min(plans, key=lambda plan: plan.seconds)
+    best = min(plans, key=lambda plan: plan.seconds)
+    if options.cluster:
+        return replace(best, seconds=cluster_seconds(best, best.seconds * best.workers))
+    return best
 
 
 @dataclass

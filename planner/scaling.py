@@ -3,7 +3,7 @@
 import math
 
 from haloband.planner.memory import node_bytes
-from haloband.planner.plan import Plan
+from haloband.planner.plan import Phase, Plan
 from haloband.planner.ranges import ROWS
 
 CALL = 0.0006
@@ -25,7 +25,7 @@ def lease_seconds(actors: int) -> float:
 def cluster_seconds(plan: Plan, alone: float) -> float:
     """The time of a plan whose strips would take one core `alone` seconds in all."""
     actors, phases = plan.workers, len(plan.phases)
-    strips = sum(len(plan.strips(phase, b)) for phase in plan.phases for b in range(plan.bands))
+    strips = sum(_strip_count(plan, phase) for phase in plan.phases)
     # Some actor has the last strip of each phase, while others have none left.
     each = alone / strips * phases * math.ceil(strips / phases / actors)
     # Leases halve towards the end of a phase.
@@ -35,6 +35,10 @@ def cluster_seconds(plan: Plan, alone: float) -> float:
     driving = actors * leases * CALL + strips * STRIP
     # The driver opens and closes the job on each actor, and starts each phase, in turn.
     return max(working, driving) + (2 + phases) * actors * CALL
+
+
+def _strip_count(plan: Plan, phase: Phase) -> int:
+    return plan.bands * max(len(plan.strips(phase, band)) for band in (0, plan.bands - 1))
 
 
 def _halo_bytes(plan: Plan) -> float:

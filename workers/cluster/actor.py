@@ -15,8 +15,9 @@ import ray
 from haloband.planner.errors import HalobandError, RefusedError
 from haloband.planner.image import Box
 from haloband.workers.cluster.parcels import Parcel, pack
-from haloband.workers.cluster.work import Hello, Outcome, as_job_error
-from haloband.workers.cpu.engine import arena
+from haloband.workers.cluster.work import Hello, Outcome, as_job_error, storage_settings
+from haloband.workers.cpu.cache import leaf_address
+from haloband.workers.cpu.engine import DRIVER, arena
 from haloband.workers.cpu.unit import host_unit
 from haloband.workers.gauge import Gauge
 from haloband.workers.resume.key import product_version
@@ -102,12 +103,19 @@ class Worker:
             fits = False
         return Hello(node, socket.gethostname(), os.getpid(), product_version(), fits)
 
-    def open(self, name: str, work: bytes) -> HalobandError | None:
+    def open(self, name: str, work: bytes, storage: dict[str, str] | None) -> HalobandError | None:
+        """`storage` replaces this process's own settings for buckets."""
+        if storage is not None:
+            for stale in storage_settings().keys() - storage.keys():
+                os.environ.pop(stale, None)
+            os.environ.update(storage)
         job = self._jobs[name] = Job(name)
         try:
-            job.stack.enter_context(job.gauge)
+            job.timed(leaf_address, DRIVER)
             job.desk = job.timed(lambda: pickle.loads(work).open(job))
             job.stack.callback(job.desk.close)
+            # The code that the job has loaded is part of a worker's idle size.
+            job.stack.enter_context(job.gauge)
         except Exception as error:
             job.stack.close()
             del self._jobs[name]

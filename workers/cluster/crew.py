@@ -18,7 +18,7 @@ from ray import cloudpickle
 from haloband.planner.errors import ClusterError, HalobandError, RefusedError
 from haloband.workers.cluster import deadlines
 from haloband.workers.cluster.pool import Actor, Pool
-from haloband.workers.cluster.work import INLINE_BYTES, Hello, Work
+from haloband.workers.cluster.work import INLINE_BYTES, Hello, Work, storage_settings
 from haloband.workers.cpu.unit import host_unit
 from haloband.workers.resume.key import product_version
 
@@ -175,7 +175,12 @@ class Crew:
                 "set HALOBAND_VECTOR_UNIT on the driver to a unit that every node has",
             )
         else:
-            self.call(member, partial(self._opened, member), "open", self._work)
+            self._open(member)
+
+    def _open(self, member: Member) -> None:
+        # Credentials are never sent over a network: a cluster's nodes have their own.
+        storage = storage_settings() if self._pool.session.embedded else None
+        self.call(member, partial(self._opened, member), "open", self._work, storage)
 
     def _opened(self, member: Member, error: HalobandError | None) -> None:
         member.opens += 1
@@ -184,7 +189,7 @@ class Crew:
         elif isinstance(error, RefusedError):
             self._reject(member, str(error))
         elif member.opens < OPEN_ATTEMPTS and not self._closing:
-            self.call(member, partial(self._opened, member), "open", self._work)
+            self._open(member)
         else:
             self._remove(member)
             raise error

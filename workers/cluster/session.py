@@ -55,6 +55,7 @@ class Session:
         self.cleanup = ExitStack()
         self._process = os.getpid()
         self._node: Any = None
+        self._gone = False
 
     @property
     def embedded(self) -> bool:
@@ -64,7 +65,13 @@ class Session:
         if self.cluster:
             started: Future[None] = Future()
             threading.Thread(target=self._keep, args=[started], daemon=True).start()
-            started.result()
+            try:
+                started.result()
+            except KeyboardInterrupt:
+                # A half-started Ray could neither be used nor started again.
+                started.exception()
+                self.close()
+                raise
         from ray._private import worker
 
         self._node = worker._global_node
@@ -88,7 +95,11 @@ class Session:
             closed.wait()
 
     def alive(self) -> bool:
-        """Whether Ray can still run jobs."""
+        """Whether Ray can still run jobs. A no can be slow to come, and is final."""
+        self._gone = self._gone or not self._answers()
+        return not self._gone
+
+    def _answers(self) -> bool:
         import ray
         from ray._private import worker
 

@@ -1,5 +1,6 @@
 """What the driver and an actor send each other."""
 
+import os
 from typing import Any, NamedTuple, Protocol
 
 from haloband.planner.errors import HalobandError, JobError
@@ -63,6 +64,10 @@ class Outcome(NamedTuple):
     seconds: float
     error: HalobandError | None
     """What stopped the next item."""
+
+
+def storage_settings() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
 
 
 def as_job_error(error: Exception) -> HalobandError:

@@ -26,6 +26,7 @@ class Recorder:
         self._unsynced: deque[Any] = deque()
         self._durable: deque[Any] = deque()
         self._writer: Any = None
+        self._is_long = False
         self._error: JobError | None = None
         self._syncing, self._appending = threading.Lock(), threading.Lock()
         self._stop = threading.Event()
@@ -36,7 +37,7 @@ class Recorder:
         # Actors sync before they report.
         (self._unsynced if self._writer else self._durable).append(entry)
         self.added += 1
-        if self.recorded and not self._writer:
+        if self._is_long and not self._writer:
             self._append()
         self._raise_any_error()
 
@@ -62,6 +63,7 @@ class Recorder:
 
     def _keep(self) -> None:
         while not self._stop.wait(INTERVAL):
+            self._is_long = True
             with self._syncing:
                 self._sync_writer()
             self._commit()

@@ -102,8 +102,7 @@ def cluster(workers):
 
 
 DRIVER = """
-import json, sys, time, haloband as hb
-from haloband.workers.resume.recorder import INTERVAL
+import json, sys, haloband as hb
 from tests.workers.cluster.support import actors
 job = json.loads(sys.argv[1])
 pause = job.pop("pause")
@@ -111,7 +110,6 @@ def progress(done):
     global pause
     if done >= pause:
         pause = 2
-        time.sleep(2 * INTERVAL)
         print(json.dumps([done, [hello._asdict() for hello in actors(job["cluster"])]]), flush=True)
         sys.stdin.readline()
 print(hb.run(**job, progress=progress).model_dump_json())

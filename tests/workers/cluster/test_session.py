@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.reference import assert_same_bits
 from tests.workers.cluster import support
 
 JOB = """
@@ -87,24 +88,37 @@ def test_no_address_but_loopback_is_ever_tried_and_nothing_is_printed_or_left(tm
     assert done.stderr == ""
 
 
-def test_a_ray_that_has_gone_is_noticed_and_started_again():
-    python("""
+def test_a_ray_that_has_gone_is_noticed_and_the_job_resumes_on_a_new_one(tmp_path):
+    script = """
 import psutil, time
 from haloband.workers.executors import executor_for
 cluster = executor_for("local")
 assert not cluster.alive()
-job()
+cluster.start(2)
 assert cluster.alive()
 [raylet] = [child for child in psutil.Process().children() if child.name() == "raylet"]
 orphans = raylet.children(recursive=True)
-raylet.kill()
-while cluster.alive():
-    time.sleep(0.05)
-job()
-for orphan in orphans:
-    if orphan.is_running():
-        orphan.kill()
-""")
+
+def run(**options):
+    return hb.run(*sys.argv[1:], ["gaussian:sigma=2"], cluster="local", bands=48, **options)
+
+def end_ray(done):
+    for process in (raylet, *orphans) if done > 0.25 and cluster.alive() else ():
+        process.kill()
+    while done > 0.25 and cluster.alive():
+        time.sleep(0.05)
+
+try:
+    run(progress=end_ray)
+except hb.JobError as error:
+    print(error)
+print(run().rows_resumed)
+"""
+    image = support.make_image(tmp_path / "in.npy")
+    error, resumed = python(script, tmp_path / "in.npy", tmp_path / "out.npy").stdout.splitlines()
+    assert error.startswith("the Ray cluster has gone (the same job will resume from")
+    assert int(resumed) > len(image) / 4
+    assert_same_bits(support.read(tmp_path / "out.npy"), support.BLUR(image))
 
 
 def test_a_wrong_address_is_refused_at_once_and_without_ray():

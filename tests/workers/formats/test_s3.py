@@ -202,3 +202,37 @@ def test_no_credentials_means_unsigned_requests(monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
     assert s3.connect("bucket").config["skip_signature"] == "true"
+
+
+@pytest.mark.parametrize("suffix", [".tif", ".zarr"])
+def test_an_interrupted_job_resumes_on_actors_until_its_source_changes(
+    suffix, bucket, tmp_path, embedded
+):
+    image = np.random.default_rng(0).random((256, 64), np.float32)
+    blur, source, target = (
+        hb.Pipeline(["gaussian:sigma=2"]),
+        bucket / "in.npy",
+        bucket / f"o{suffix}",
+    )
+    options = {"bands": 8, "chunks": 32, "scratch": tmp_path, "overwrite": True}
+
+    def upload(array):
+        np.save(file := io.BytesIO(), array)
+        bucket.client.put_object(Bucket=bucket.name, Key="in.npy", Body=file.getvalue())
+
+    def stop(done):
+        if done >= 0.5:
+            raise KeyboardInterrupt
+
+    for later, kept in ((image, 128), (image + 1, 0)):
+        upload(image)
+        with pytest.raises(KeyboardInterrupt):
+            hb.run(source, target, blur, workers=1, progress=stop, **options)
+        upload(later)
+        assert hb.run(source, target, blur, cluster=embedded, **options).rows_resumed == kept
+        listing = bucket.client.list_objects_v2(Bucket=bucket.name)["Contents"]
+        assert {entry["Key"].split("/")[0] for entry in listing} == {"in.npy", f"o{suffix}"}
+        assert not any(tmp_path.iterdir())
+        hb.run(target, tmp_path / "back.npy", [])
+        assert np.array_equal(np.load(tmp_path / "back.npy"), blur(later))
+        (tmp_path / "back.npy").unlink()

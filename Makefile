@@ -1,0 +1,58 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: test-avx2 demo test test-large browser soak faults lint wheel bench clean
+
+demo: .venv/.base
+	$(BIN)/python examples/picture.py demo/picture.png
+	$(BIN)/haloband run demo/picture.png demo/edges.png gaussian:sigma=2 sobel scale:factor=4 \
+		--dtype uint8 --cluster local --workers 2 --bands 2 --overwrite
+	@echo "Look at demo/picture.png and demo/edges.png."
+
+test: .venv/.test
+	$(BIN)/pytest
+
+test-large: .venv/.test
+	HALOBAND_TEST_LARGE=1 $(BIN)/pytest tests/workers/formats/test_large.py
+
+browser: .venv/.test .venv/.browser
+	$(BIN)/pytest tests/service/browser.py
+
+soak: .venv/.test
+	HALOBAND_TEST_LARGE=1 $(BIN)/pytest -s tests/service/soak.py tests/service/test_schema.py
+
+faults: .venv/.test
+	$(BIN)/python -m tests.workers.cluster.faultrun 0 52
+
+lint: .venv/.test .venv/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel: .venv/.lint
+	rm -rf build dist
+	$(BIN)/python -m build --wheel
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks.filters
+	$(BIN)/python -m benchmarks.overheads
+	$(BIN)/python -m benchmarks.files
+	$(BIN)/python -m benchmarks.cluster
+	$(BIN)/python -m benchmarks.service
+	$(BIN)/python -m benchmarks.layers
+	$(BIN)/python -m benchmarks.networks $(MODELS)
+
+clean:
+	rm -rf .venv build dist demo src/*.egg-info
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@
