@@ -135,7 +135,7 @@ class Fourier(Window):
 def transform_work(rows: Any, columns: Any) -> Any:
     """The time of one Fourier tile, in multiply-adds. Tiles that spill from L2 cost more."""
     area = rows * columns
-    return area * (8 + 2.5 * np.log2(area) + 12 * np.clip(np.log2(area / 50_000), 0, 4))
+    return area * (12 + 3.75 * np.log2(area) + 18 * np.clip(np.log2(area / 50_000), 0, 4))
 
 
 @dataclass(frozen=True, eq=False)

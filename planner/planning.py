@@ -67,7 +67,8 @@ class Planner:
         top, bottom = top or 0, bottom or image.height
         if options.bands and options.bands > bottom - top:
             raise RefusedError(
-                f"{options.bands} bands are more than the image's {bottom - top} rows: ask for fewer"
+                f"{options.bands} bands are more than the image's {bottom - top} rows: "
+                "ask for fewer"
             )
         self.shared = shared_results(recipe)
         self.fused = cut_stages(recipe, self.shared)

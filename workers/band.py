@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +18,7 @@ from haloband.workers.executor import Done
 from haloband.workers.formats.protocol import Reader, Writer
 from haloband.workers.statistics import Statistics, earlier_pass, part_of
 from haloband.workers.store import Store, blank
+from haloband.workers.voids import fill_void
 
 SOURCE = -1
 """In place of a stage's number: the source image."""
@@ -99,9 +100,11 @@ class Band:
             self._store.keep_only(self.plan.needed_from(number))
         if stage is self.plan.stages[-1]:
             out, marker = self.writer.buffer(box), self.plan.recipe.result.nodata
-            clipped = engine_for(stage).run(
-                self._windows(pending), box.rows, box.columns, out, marker, self.counts
-            )
+            windows, engine = self._windows(pending), engine_for(stage)
+            run = partial(engine.run, windows, marker=marker, counts=self.counts)
+            if marker is None or not fill_void(self.plan, windows, box, out, run):
+                clipped = run(box.rows, box.columns, out)
+            del windows, run
             receipt = self.writer.write(box, out)
         elif node := stage.statistic:
             frames = zip(range(*box.frames), self._computed(pending), strict=True)

@@ -29,7 +29,8 @@ class Threads:
 
 
 def _run_phase(band: Band, phase: Phase, ledger: Ledger) -> None:
-    leases, turn, failed = ledger.leases(phase), threading.Lock(), []
+    leases, turn = ledger.leases(phase), threading.Lock()
+    failed: list[BaseException] = []
 
     def work(worker: int) -> None:
         done = None

@@ -27,7 +27,7 @@ def convolution(
     _check(node, op.weights.shape[1] * op.groups, len(op.weights), op.groups, bias)
     check_extent(max(op.extent(0), op.extent(1)))
     if op.weights.shape[2:] == op.stride == (1, 1) and not any(before + after) and _enlarges(node):
-        # Mixing channels commutes with resampling, and there are fewer pixels before it.
+        # Mixing channels commutes with resampling, which makes more pixels.
         result = convolution(node.inputs[0], op, before, after).then(node.op, size=node.size)
     elif op.groups == node.channels == len(op.weights):
         result = slide(
@@ -41,7 +41,7 @@ def convolution(
 
 
 def transposed(node: Node, op: Conv, before: Pair, after: Pair, bias: Array | None = None) -> Node:
-    """The transposed layer, less `before` and `after`. Weights are (inputs, outputs of a group, y, x).
+    """The transposed layer, less `before` and `after`. Weights are (input, output, y, x).
 
     Each phase of the stride is an ordinary layer with some of the taps, so no zeros are multiplied.
     """

@@ -48,7 +48,7 @@ def _combining(function: str) -> Converter:
         main, operands = _operands(call)
         if len(operands) > 2:
             operands.sort(key=lambda operand: not isinstance(operand, Node))
-        node: Any = functools.reduce(lambda a, b: pointwise(function, a, b), operands)  # type: ignore[arg-type, return-value]
+        node: Any = functools.reduce(lambda a, b: pointwise(function, a, b), operands)
         return main.but(
             pointwise("div", node, len(operands)) if call.operator.kind == "Mean" else node
         )

@@ -8,62 +8,18 @@ from haloband.planner.errors import RefusedError
 from haloband.planner.image import Array
 from haloband.planner.onnx.model import Operator
 
-FOLDED = frozenset(
-    [
-        "Abs",
-        "Add",
-        "And",
-        "Cast",
-        "CastLike",
-        "Ceil",
-        "Clip",
-        "Concat",
-        "Constant",
-        "ConstantOfShape",
-        "Div",
-        "Equal",
-        "Exp",
-        "Expand",
-        "Flatten",
-        "Floor",
-        "Gather",
-        "Greater",
-        "Identity",
-        "Less",
-        "Log",
-        "Max",
-        "Min",
-        "Mod",
-        "Mul",
-        "Neg",
-        "Not",
-        "Or",
-        "Pow",
-        "Range",
-        "Reciprocal",
-        "ReduceL2",
-        "ReduceMean",
-        "ReduceProd",
-        "ReduceSum",
-        "Relu",
-        "Reshape",
-        "Round",
-        "Shape",
-        "Sigmoid",
-        "Size",
-        "Slice",
-        "Softplus",
-        "Split",
-        "Sqrt",
-        "Squeeze",
-        "Sub",
-        "Tanh",
-        "Tile",
-        "Transpose",
-        "Unsqueeze",
-        "Where",
-    ]
-)
+BROADCASTING = {
+    *("Add", "Div", "Max", "Min", "Mod", "Mul", "Pow", "Sub"),
+    *("And", "Equal", "Greater", "Less", "Or", "Where"),
+}
+FOLDED = {
+    *BROADCASTING,
+    *("Abs", "Cast", "CastLike", "Ceil", "Clip", "Exp", "Floor", "Identity", "Log", "Neg", "Not"),
+    *("Reciprocal", "Relu", "Round", "Sigmoid", "Softplus", "Sqrt", "Tanh"),
+    *("Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile"),
+    *("Transpose", "Unsqueeze", "ReduceL2", "ReduceMean", "ReduceProd", "ReduceSum"),
+    *("Constant", "ConstantOfShape", "Range", "Shape", "Size"),
+}
 MOST_SAMPLES = 1 << 26
 """In a constant that is made rather than stored."""
 
@@ -81,14 +37,12 @@ def fold(operator: Operator, inputs: list[Array | None], opset: int) -> list[Arr
     }
     if _samples(operator.kind, [value for value in inputs if value is not None]) > MOST_SAMPLES:
         raise RefusedError(f"it would make a constant of over {MOST_SAMPLES} samples")
-    ends = (
-        [helper.make_empty_tensor_value_info(name) for name in names]
-        for names in (given, operator.outputs)
-    )
-    graph = helper.make_graph([NodeProto.FromString(operator.proto)], "constant", *ends)
+    empty = helper.make_empty_tensor_value_info
+    sources, results = [empty(name) for name in given], [empty(name) for name in operator.outputs]
+    graph = helper.make_graph([NodeProto.FromString(operator.proto)], "constant", sources, results)
     with np.errstate(all="ignore"):
-        results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, given)
-    return [np.asarray(result) for result in results]
+        values = ReferenceEvaluator(graph, opsets={"": opset}).run(None, given)
+    return [np.asarray(result) for result in values]
 
 
 def _samples(kind: str, inputs: list[Array]) -> float:
@@ -106,22 +60,7 @@ def _samples(kind: str, inputs: list[Array]) -> float:
     if kind == "Range":
         return abs((float(inputs[1]) - float(inputs[0])) / float(inputs[2]))
     if kind == "Gather":
-        return inputs[0].size * inputs[1].size / min(inputs[0].shape)
-    if kind in [
-        "Add",
-        "And",
-        "Div",
-        "Equal",
-        "Greater",
-        "Less",
-        "Max",
-        "Min",
-        "Mod",
-        "Mul",
-        "Or",
-        "Pow",
-        "Sub",
-        "Where",
-    ]:
+        return float(inputs[0].size * inputs[1].size / min(inputs[0].shape))
+    if kind in BROADCASTING:
         return math.prod(np.broadcast_shapes(*(value.shape for value in inputs)))
     return sum(value.size for value in inputs)

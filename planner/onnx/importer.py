@@ -51,7 +51,7 @@ def import_model(model: Model, x: Tensor) -> Tensor:
             f"the model takes {model.channels} channels and the image has {node.channels}: "
             "check axes, or pick some with channels"
         )
-    exported = None
+    exported: Values | None = None
     if model.size and model.size != node.size:
         exported = {}
         _run(model, Tensor(Node(Input(), (), node.channels, model.size, FLOAT32)), exported, None)

@@ -69,15 +69,8 @@ def _positions(mode: str, ratio: Fraction, inputs: int, outputs: int) -> tuple[F
 def _nearest(mode: str, first: Fraction, step: Fraction) -> Fraction:
     """`first`, moved so that rounding down picks what `mode` does."""
     least = Fraction(1, 2 * math.lcm(first.denominator, step.denominator))
-    return (
-        first
-        + {
-            "floor": 0,
-            "ceil": 1 - least,
-            "round_prefer_ceil": HALF,
-            "round_prefer_floor": HALF - least,
-        }[mode]
-    )
+    ties = {"round_prefer_ceil": HALF, "round_prefer_floor": HALF - least}
+    return first + {"floor": Fraction(0), "ceil": 1 - least, **ties}[mode]
 
 
 def resize(call: Call) -> Tensor:

@@ -202,7 +202,7 @@ def _check_out(out: Array, result: Image, pixels: Array) -> None:
         )
     if np.may_share_memory(out, pixels):
         try:
-            overlaps = np.shares_memory(out, pixels, max_work=10_000)
+            overlaps = np.shares_memory(out, pixels, max_work=10_000)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             overlaps = True
         if overlaps:

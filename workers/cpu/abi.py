@@ -39,7 +39,8 @@ CALL = np.dtype(
 )
 """One leaf on one column block. View 0 is the output; the operation's inputs follow, and then
 the other operands of its formula. `height` and `width` are the first input's; `scratch` is an
-offset into the arena; what `weights`, `table`, `count` and the last three hold is up to the leaf."""
+offset into the arena. What `weights`, `table`, `count` and the last three integers hold is up to
+the leaf."""
 
 PROGRAM = np.dtype(
     _integers("calls blocks length steps patience planes entries entry_count tables")
@@ -76,6 +77,7 @@ class Access(NamedTuple):
     """How a view's samples are loaded or stored."""
 
     dtype: str
+    along: Along
     stride: int | None = 1
     """Samples from one lane to the next; None if only known at run time."""
     marked: bool = False
@@ -103,7 +105,6 @@ class Variant(NamedTuple):
     leaf: str
     """Its module, under `leaves`."""
     dtype: str = "<f4"
-    along: Along = "x"
     views: tuple[Access, ...] = ()
     formula: tuple[Instruction, ...] = ()
     """Turns a tile's sums into what is stored. Its last value is the result."""
@@ -111,3 +112,7 @@ class Variant(NamedTuple):
     """Figures that the leaf's module explains."""
     reduces: str = "sum"
     """How the samples of a window, or of a pixel, become one."""
+
+    @property
+    def along(self) -> Along:
+        return self.views[0].along

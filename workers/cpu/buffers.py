@@ -12,4 +12,5 @@ def aligned(count: int, dtype: Any = np.uint8) -> Array:
     size = count * np.dtype(dtype).itemsize
     raw = np.empty(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype)
+    array: Array = raw[start : start + size].view(dtype)
+    return array

@@ -114,13 +114,12 @@ class Engine:
         packed = b"".join(header)
         arena.memory[: len(packed)] = packed
         leaf_function(DRIVER)(runnable.careful, address, runnable.quick, len(out))
-        clipped: int
         clipped, unfinished = _COUNTS.unpack_from(arena.memory)
         if unfinished:
             raise failures.__dict__.pop("error", KeyboardInterrupt())
         if target is not out and not np.may_share_memory(target, out):
             out.real, out.imag = target[:, 0::2], target[:, 1::2]
-        return clipped
+        return int(clipped)
 
     def _build(
         self,

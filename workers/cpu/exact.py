@@ -125,4 +125,4 @@ def _classes(values: Array) -> Iterator[Array]:
 
 
 def _array_at(address: int, count: int, dtype: np.dtype[np.generic]) -> Array:
-    return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype)
+    return np.asarray((ctypes.c_uint8 * (count * dtype.itemsize)).from_address(address)).view(dtype)

@@ -85,7 +85,7 @@ class Linked:
             accesses[1] = accesses[1]._replace(on_load=task.on_load)
             for index in {0, *windows}:
                 accesses[index] = accesses[index]._replace(prefetched=bool(self.held(views[index])))
-            return Variant(leaf, node.dtype.str, lanes[0], tuple(accesses), task.formula, shape)
+            return Variant(leaf, node.dtype.str, tuple(accesses), task.formula, shape)
 
         pixels = (
             [v for v in views if is_interleaved(v)] if isinstance(task.base, Relayout) else views
@@ -165,6 +165,7 @@ class Linked:
                 stride = None
         return Access(
             dtype.str,
+            along,
             stride,
             bool(held and held.marker is not None),
             counts=bool(held and held.counts),

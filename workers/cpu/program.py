@@ -151,7 +151,7 @@ class Program:
         held = self._linked.held(node)
         dtype = held.dtype if held else node.dtype
         row = aligned(self._places[self._linked.home(node)].row_bytes // dtype.itemsize, dtype)
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             row[:] = np.array(value).astype(dtype)
         return self._kept(row)
 

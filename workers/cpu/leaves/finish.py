@@ -40,7 +40,7 @@ class Finish:
         return self.addresses[view] + self.call.views[view].lane_pitch * lanes
 
     def _constant(self, kind: str, number: int, lanes: Index) -> Vector:
-        """`call.constants` lists their addresses. One for each channel repeats for a vector more."""
+        """`call.constants` lists their addresses. Those by channel repeat past their end."""
         call, emit = self.call, self.call.emit
         address, size = emit.read(call.constants + number * 8), emit.dtype.itemsize
         if kind == "scalar":

@@ -100,7 +100,7 @@ class Pair:
                 emit.invoke(layout.exact, self.work, call.arena, *self._outputs(self.x))
             with emit.when((turn < 1) & finite & (peak > 0)):
                 emit.invoke(layout.transform, self.work, call.table, call.weights, emit.index(0))
-                # With no negative number anywhere, a result of zero has to be told from a small one.
+                # With no negative number, a result of zero must be told from a small one.
                 level = lowest.where((lowest >= 0) & (layout.signed < 1), faintest)
                 with emit.when(level * limit < peak):
                     low, high = self._extremes()

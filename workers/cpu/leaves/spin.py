@@ -1,4 +1,4 @@
-"""`spin(flag, looks, done, 0)`: sets the word at `done`, then waits briefly for the one at `flag`."""
+"""`spin(flag, looks, done, 0)`: sets the word at `done`, then briefly awaits that at `flag`."""
 
 from llvmlite import ir
 

@@ -7,7 +7,7 @@ import numpy as np
 from llvmlite import ir
 
 from haloband.workers.cpu import abi
-from haloband.workers.cpu.abi import Access, Along, Variant
+from haloband.workers.cpu.abi import Access, Variant
 from haloband.workers.cpu.leaves.emitter import Emitter, Index, Record, Variable
 from haloband.workers.cpu.leaves.functions import FUNCTIONS, maximum
 from haloband.workers.cpu.leaves.vector import (
@@ -29,7 +29,7 @@ class Call(Record):
         self.variant, self.arena = variant, arena
         self.header = Record(emit, arena, abi.HEADER, fixed=False)
         self.views = [
-            View(self, self.field("views") + index * abi.VIEW.itemsize, access, variant.along)
+            View(self, self.field("views") + index * abi.VIEW.itemsize, access)
             for index, access in enumerate(variant.views)
         ]
 
@@ -52,9 +52,9 @@ class Call(Record):
 
 
 class View(Record):
-    def __init__(self, call: Call, address: Scalar, access: Access, along: Along) -> None:
+    def __init__(self, call: Call, address: Scalar, access: Access) -> None:
         super().__init__(call.emit, address, abi.VIEW)
-        self.call, self.access, self.along = call, access, along
+        self.call, self.access, self.along = call, access, access.along
         self.dtype = np.dtype(access.dtype)
         self.element = element_type(self.dtype)
 
@@ -142,7 +142,7 @@ class View(Record):
             # Adding this rounds to a whole number, and leaves it in the lowest bits.
             magic = 1.5 * 2 ** np.finfo(self.emit.dtype).nmant
             whole = bounded.where(bounded > low, low).at_most(high) + magic
-            raw = whole.cast("bitcast", ir.IntType(8 * self.emit.dtype.itemsize)).cast(
+            raw: Vector = whole.cast("bitcast", ir.IntType(8 * self.emit.dtype.itemsize)).cast(
                 "trunc", self.element
             )
         else:

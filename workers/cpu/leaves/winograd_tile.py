@@ -5,7 +5,7 @@ share their even and odd halves.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -16,6 +16,8 @@ from haloband.workers.cpu.leaves.finish import Finish
 from haloband.workers.cpu.leaves.vector import Scalar, Vector, weighted_sum
 from haloband.workers.cpu.leaves.view import Call
 
+Bounds = tuple[Index, Index, Index, Index]
+"""Top, bottom, left and right."""
 RANGE = 300
 """How far a tile's results may lie above its faintest before their rounding could show in it."""
 
@@ -25,22 +27,14 @@ def _vanishing(points: Sequence[float]) -> list[float]:
     return [float(c) for c in np.atleast_1d(np.poly(np.square(points)))[::-1]]
 
 
-def _forward(
-    sample: Callable[[int], Vector], points: Sequence[float], part: int
-) -> dict[int, Vector]:
+def _forward(samples: Sequence[Vector], points: Sequence[float], part: int) -> dict[int, Vector]:
     """Some transformed values by their index: those of one pair, or of zero and infinity."""
     if part == len(points):
         weights = _vanishing(points)
         ends = {0: 0, 2 * len(points) + 1: 1}
-        return {
-            index: weighted_sum([sample(2 * k + odd) for k in range(len(weights))], weights)
-            for index, odd in ends.items()
-        }
+        return {index: weighted_sum(samples[odd::2], weights) for index, odd in ends.items()}
     weights = _vanishing([*points[:part], *points[part + 1 :]])
-    odd, even = (
-        weighted_sum([sample(2 * k + first) for k in range(len(weights))], weights)
-        for first in (1, 2)
-    )
+    odd, even = (weighted_sum(samples[first:-1:2], weights) for first in (1, 2))
     return {
         2 * part + 1 + side: weighted_sum([even, odd], [1, sign * points[part]])
         for side, sign in enumerate((1, -1))
@@ -118,18 +112,16 @@ class WinogradTile:
                 columns = []
                 for column in range(side):
                     at = offset + gap * column
-                    down = _forward(
-                        lambda row, at=at: emit.load(rows[row] + at, mask), self.points, part
-                    )  # type: ignore[misc]
+                    down = _forward([emit.load(row + at, mask) for row in rows], self.points, part)
                     columns.append({row: emit.pin(value) for row, value in down.items()})
                 for row in columns[0]:
                     line = [column[row] for column in columns]
                     for across in parts:
-                        for index, value in _forward(line.__getitem__, self.points, across).items():
+                        for index, value in _forward(line, self.points, across).items():
                             emit.store(first + planes.plane_pitch * (row * side + index), value)
 
     def restore(self, planes: Planes) -> None:
-        """Puts the tile's sums in the patch: from the planes, or directly if those lose too much."""
+        """Puts the sums in the patch: from the planes, or directly if those lose too much."""
         call, emit, side = self.call, self.emit, self.side
         total, least = Variable(emit.constant(0)), Variable(emit.constant(0))
         vectors = (self.outputs + emit.lanes - 1) // emit.lanes
@@ -150,37 +142,31 @@ class WinogradTile:
                 total.value = emit.pin(total.value + ((a + b) + (c + d)))
                 low = low.at_most(a.at_most(b).at_most(c.at_most(d)))
             least.value += low
-        inside = self._inside(0, 0, 0, call.output_y, 0, call.output_x) & self._inside(
-            TILE - 1, TILE - 1, 0, call.output_y, 0, call.output_x
-        )
-        with emit.when(~inside, likely=False):
-            least.value = self._least_inside(vectors)
-        size = total.value.reduce("add")
-        with emit.when(
-            ~((size <= least.value.reduce("add") * (RANGE * TILE**2)) & (size < math.inf)),
-            likely=False,
-        ):
+        image = (0, call.output_y, 0, call.output_x)
+        with emit.when(~self._all_inside(image), likely=False):
+            least.value = self._least_inside(vectors, image)
+        size, floor = total.value.reduce("add"), least.value.reduce("add")
+        trusted = (size <= floor * (RANGE * TILE**2)) & (size < math.inf)
+        with emit.when(~trusted, likely=False):
             self._directly(vectors)
 
     def _place(self, row: Index, column: Index) -> tuple[Scalar, Scalar]:
         return self.y + self.call.dilation_y * row, self.x + self.call.dilation_x * column
 
-    def _inside(
-        self, row: Index, column: Index, top: Index, bottom: Scalar, left: Index, right: Scalar
-    ) -> Scalar:
-        y, x = self._place(row, column)
+    def _inside(self, position: Index, bounds: Bounds) -> Scalar:
+        (y, x), (top, bottom, left, right) = self._place(position // TILE, position % TILE), bounds
         return (y >= top) & (y < bottom) & (x >= left) & (x < right)
 
-    def _least_inside(self, vectors: Scalar) -> Vector:
+    def _all_inside(self, bounds: Bounds) -> Scalar:
+        return self._inside(0, bounds) & self._inside(TILE**2 - 1, bounds)
+
+    def _least_inside(self, vectors: Scalar, image: Bounds) -> Vector:
         """Outputs past the image's edge are often zero, and nobody will see them."""
-        call, emit = self.call, self.emit
+        emit = self.emit
         least = Variable(emit.constant(0))
         with emit.loop(0, vectors) as vector:
             low = Variable(emit.constant(math.inf))
-            with (
-                emit.loop(0, TILE**2) as at,
-                emit.when(self._inside(at // TILE, at % TILE, 0, call.output_y, 0, call.output_x)),
-            ):
+            with emit.loop(0, TILE**2) as at, emit.when(self._inside(at, image)):
                 low.value = low.value.at_most(abs(emit.load(self._patch(vector, at))))
             least.value += low.value
         return least.value
@@ -212,9 +198,8 @@ class WinogradTile:
     def finish(self, top: Scalar, bottom: Scalar) -> None:
         call, emit = self.call, self.emit
         first = self.group * self.outputs
-        whole = self._inside(0, 0, top, bottom, call.left, call.right) & self._inside(
-            TILE - 1, TILE - 1, top, bottom, call.left, call.right
-        )
+        wanted = (top, bottom, call.left, call.right)
+        whole = self._all_inside(wanted)
         with (
             emit.when(whole, likely=True),
             emit.loop(0, self.outputs, emit.lanes) as channel,
@@ -222,12 +207,13 @@ class WinogradTile:
         ):
             for column in range(TILE):
                 self._finish(first, channel, row, column)
-        with emit.when(~whole), emit.loop(0, TILE**2) as at:
-            with (
-                emit.when(self._inside(at // TILE, at % TILE, top, bottom, call.left, call.right)),
-                emit.loop(0, self.outputs, emit.lanes) as channel,
-            ):
-                self._finish(first, channel, at // TILE, at % TILE)
+        with (
+            emit.when(~whole),
+            emit.loop(0, TILE**2) as at,
+            emit.when(self._inside(at, wanted)),
+            emit.loop(0, self.outputs, emit.lanes) as channel,
+        ):
+            self._finish(first, channel, at // TILE, at % TILE)
 
     def _finish(self, first: Scalar, channel: Scalar, row: Index, column: Index) -> None:
         sums = self.emit.load(self._patch(channel // self.emit.lanes, row * TILE + column))

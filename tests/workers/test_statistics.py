@@ -1,0 +1,60 @@
+"""Statistics are of the whole image, and never of a band."""
+
+import numpy as np
+import pytest
+
+import haloband as hb
+from tests.reference import assert_accurate, assert_same_bits
+
+
+def scene(dtype, offset=0.0):
+    ramp = np.arange(45)[:, None, None] * [1, -2, 0.1]
+    return (np.random.default_rng(0).normal(offset, 3, (2, 45, 70, 3)) + ramp).astype(dtype)
+
+
+def run(step, image, **options):
+    pipeline = hb.Pipeline([step])
+    whole = pipeline(image, axes="NYXC", bands=1, **options)
+    for bands in (2, 7, 45):
+        assert_same_bits(pipeline(image, axes="NYXC", bands=bands, **options), whole)
+    return whole
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [("f4", 0), ("f4", 1e5), ("i2", -50), ("f8", 1e12)])
+def test_zero_mean_and_unit_variance(dtype, offset):
+    image = scene(dtype, offset)
+    wide = image.astype(float) - offset
+    expected = (wide - wide.mean((1, 2), keepdims=True)) / wide.std((1, 2), keepdims=True)
+    assert_accurate(run("standardize", image), expected)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i2", "f8"])
+@pytest.mark.parametrize("percents", [[1, 99.8], [0, 100]])
+def test_percentiles(dtype, percents):
+    image = scene(dtype)
+    low, high = np.percentile(image.astype(float), percents, (1, 2), keepdims=True)
+    assert_accurate(
+        run({"op": "standardize", "percentiles": percents}, image), (image - low) / (high - low)
+    )
+
+
+def test_missing_samples_are_skipped():
+    image = scene("f4")
+    image[0, :20, :, 1] = np.nan
+    wide, over = image.astype(float), {"axis": (1, 2), "keepdims": True}
+    marked = np.nan_to_num(image, nan=-9999)
+    expected = (wide - np.nanmean(wide, **over)) / np.nanstd(wide, **over)
+    assert_accurate(run("standardize", marked, nodata=-9999), expected)
+    low, high = np.nanpercentile(wide, [2, 98], **over)
+    assert_accurate(
+        run("standardize:percentiles=[2,98]", marked, nodata=-9999), (wide - low) / (high - low)
+    )
+
+
+@pytest.mark.parametrize("step", ["standardize", "standardize:percentiles=[1,99]"])
+def test_a_constant_channel_becomes_zero_and_nan_spreads(step):
+    image = scene("f4")
+    image[..., 0], image[1, 3, 3, 2] = 0.7, np.nan
+    result = run(step, image)
+    assert np.abs(result[..., 0]).max() < 1e-6
+    assert np.isnan(result).all(axis=(1, 2)).tolist() == [[False] * 3, [False, False, True]]
