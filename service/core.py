@@ -34,7 +34,8 @@ PLANNERS = 4
 RUNS = 8
 """Calls of /v1/run that hold a body in memory at once."""
 PREVIEWS = 2
-LONGEST_RETRY = 60
+LONGEST_RETRY = 5
+"""Seconds. A cancellation may make room long before any job ends."""
 
 
 class Service:
@@ -61,7 +62,7 @@ class Service:
 
     async def _expire(self) -> None:
         while True:
-            await asyncio.sleep(min(60, max(self.settings.keep_seconds / 4, 0.1)))
+            await asyncio.sleep(min(60, max(self.settings.keep_seconds / 100, 0.1)))
             try:
                 await asyncio.to_thread(self.keeper.expire)
             except Exception as error:

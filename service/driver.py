@@ -16,7 +16,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from filelock import FileLock
@@ -30,14 +30,20 @@ from haloband.service.requests import parse_request
 from haloband.service.settings import Settings
 from haloband.service.state import StateFolder
 from haloband.service.store import Store
+from haloband.workers import runner
 from haloband.workers.cluster import session
 from haloband.workers.cluster.executor import Cluster
 from haloband.workers.cores import usable_cores
 from haloband.workers.formats.faults import explained
 from haloband.workers.formats.places import sync
 from haloband.workers.report import Report
+from haloband.workers.threads import Threads
 
 HEARTBEAT_SECONDS = 0.5
+SHORT_WORK = 10.0
+"""Core-seconds up to which a job may run on the driver's own threads."""
+LONG_SECONDS = 1.0
+"""A job that is predicted to take longer than this may hold an actor for a noticeable time."""
 RESUME_HINT = re.compile(r" \(the same job will resume from .held/.*")
 """Untrue of a stored result, whose folder is the job's own."""
 
@@ -49,6 +55,8 @@ class Orders:
     cancel: threading.Event = field(default_factory=threading.Event)
     answered: threading.Event = field(default_factory=threading.Event)
     """Set by `publish` and by `cancel`."""
+    seconds: float = 0.0
+    """Predicted, if it runs on the actors."""
 
     def check(self) -> None:
         if self.cancel.is_set():
@@ -131,7 +139,7 @@ class Driver:
                     return report
             with explained(JobError, "store", "result"):
                 folder.mkdir(exist_ok=True)
-            job = admit(request, references, self._cluster, folder)
+            job = self._placed(admit(request, references, self._cluster, folder), orders)
             staging = job.passes[0].target.staging
             if request.target:
                 say("staging", folder=str(staging.folder))
@@ -147,6 +155,15 @@ class Driver:
                 with explained(JobError, "store", "result"):
                     self._keep(job_id, orders)
             return report
+
+    def _placed(self, job: runner.Job, orders: Orders) -> runner.Job:
+        """A short job runs here if the actors have a long one, whose strips can take seconds."""
+        plan = job.plan
+        longest = max(each.seconds for each in self._orders.copy().values())
+        if plan.seconds * plan.workers <= SHORT_WORK and longest > max(LONG_SECONDS, plan.seconds):
+            return replace(job, executor=Threads())
+        orders.seconds = plan.seconds
+        return job
 
     def _keep(self, job_id: str, orders: Orders) -> None:
         """Leaves a stored result as one file that would survive a power cut."""

@@ -3,15 +3,20 @@
 import io
 import itertools
 import math
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import numpy as np
 from PIL import Image as Pillow
 
+from haloband.planner.errors import RefusedError
 from haloband.planner.image import Array, Box
+from haloband.planner.options import Options
 from haloband.planner.ranges import Span, ceil_to
 from haloband.planner.recipe import marker
-from haloband.workers.formats.source import StoredSource
+from haloband.workers.formats.faults import explained
+from haloband.workers.formats.places import Place
+from haloband.workers.formats.source import StoredSource, open_stored
+from haloband.workers.formats.table import identify
 
 SIDE = 768
 """Of the longer side, at most."""
@@ -31,25 +36,37 @@ def thumbnail(source: StoredSource, *, eight_bit: bool = False) -> bytes:
     colors = [channel for channel in range(image.channels) if channel != alpha]
     colors = colors[:3] if len(colors) >= 3 else colors[:1]
     samples = _sample(source, colors + ([] if alpha is None else [alpha]))
-    missing = ~np.isfinite(samples)
     eight_bit = eight_bit or source.own_dtype == np.uint8
     shades = samples[..., : len(colors)]
+    known = np.isfinite(shades)
+    _stretch(shades, *_window(shades[known], eight_bit))
     if source.meaning.color == "cmyk":
-        shades = -shades
-    low, high = _window(shades[~missing[..., : len(colors)]], eight_bit)
-    with np.errstate(all="ignore"):
-        shades = (shades / 2 - low / 2) / (high / 2 - low / 2)
-        opacity = 1.0 - missing[..., : len(colors)].all(axis=-1, keepdims=True)
-        if alpha is not None:
-            opacity *= samples[..., -1:] / (
-                255 if eight_bit else np.nanmax(samples[..., -1], initial=1)
-            )
-    planes = np.nan_to_num(np.concatenate([shades, opacity], axis=-1)).clip(0, 1)
-    picture = Pillow.fromarray(np.rint(255 * planes).astype(np.uint8))
+        np.subtract(255, shades, out=shades)
+    opacity = 255 * known.any(axis=-1).astype(np.uint8)
+    if alpha is not None:
+        given = samples[..., -1]
+        _stretch(given, 0, 255 if eight_bit else np.nanmax(given, initial=1))
+        opacity = np.minimum(opacity, given.astype(np.uint8))
+    picture = Pillow.fromarray(np.dstack([shades.astype(np.uint8), opacity]))
     picture.thumbnail((SIDE, SIDE), Pillow.Resampling.BOX)
     encoded = io.BytesIO()
     picture.save(encoded, "png", compress_level=1)
     return encoded.getvalue()
+
+
+def own_axes(place: Place) -> str | None:
+    """Those that a file names. A format may have reordered a result's, or added some."""
+    with explained(RefusedError, "read", place), ExitStack() as stack:
+        return open_stored(identify(place), place, Options(), stack).axes
+
+
+def _stretch(values: Array, low: float, high: float) -> None:
+    """To whole numbers from 0 to 255, in place. Halving keeps the widest range from overflowing."""
+    with np.errstate(all="ignore"):
+        values /= 2
+        values -= low / 2
+        values *= 255 / (np.float64(high) / 2 - low / 2)
+    np.rint(np.nan_to_num(values, copy=False).clip(0, 255, out=values), out=values)
 
 
 def _window(values: Array, eight_bit: bool) -> tuple[float, float]:
@@ -59,7 +76,7 @@ def _window(values: Array, eight_bit: bool) -> tuple[float, float]:
     # Eight-bit values that are all this dark are labels.
     if eight_bit and least >= 0 and most > 32:
         return 0, 255
-    low, high = map(float, np.percentile(values, TAILS, method="nearest"))
+    low, high = map(float, np.percentile(values, TAILS, method="nearest", overwrite_input=True))
     return (low, high) if low < high else (least, most) if least < most else (least - 1, most + 1)
 
 

@@ -45,6 +45,12 @@ def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
 
 async def _answer(request: Request, error: Exception) -> Response:
     match error:
+        case HTTPException(status_code=405):
+            # Starlette names the methods of one route, and a path may have several routes.
+            path = getattr(request.scope.get("route"), "path", "")
+            methods = {*map(str.upper, request.app.openapi()["paths"].get(path) or ["get"])}
+            allowed = ", ".join(sorted(methods | {"HEAD"} if "GET" in methods else methods))
+            return problem(405, f"this path takes {allowed}", {"Allow": allowed})
         case HTTPException():
             return problem(error.status_code, error.detail, error.headers)
         case RequestValidationError():

@@ -45,10 +45,7 @@ class References:
     def target(self, reference: str) -> str:
         if FILE_ID.fullmatch(reference):
             raise RefusedError("an upload cannot be a target: leave target out to store the result")
-        location = self._location(reference)
-        if Path(location) == self.settings.data_root:
-            raise RefusedError("the data root itself cannot be a target: name a file in it")
-        return location
+        return self._location(reference)
 
     def step_file(self, reference: str, scratch: Path) -> str:
         """The local path of a kernel or a model. One at a URL is fetched into `scratch`."""
@@ -81,7 +78,9 @@ class References:
             names = {repr(location): repr(name) for location, name in self.names.items()}
             names |= {f"{root}/": "" for root in (self.settings.data_root,) if root}
             names |= {f"{self.settings.state_dir}/": ""}
-            pattern = "|".join(map(re.escape, names))
+            plain = {plain_name(name): name for name in self.names.values()}
+            pattern = "|".join([*map(re.escape, names), *(f"^{re.escape(n)}" for n in plain)])
+            names |= plain
             error.args = (re.sub(pattern, lambda match: names[match[0]], str(error)),)
             raise
 
@@ -110,5 +109,7 @@ class References:
             # A loop of links stops `realpath` early, which may leave links in the rest.
             if not real.is_relative_to(root) or real != Path(os.path.realpath(real)):
                 raise RefusedError(f"{text!r} leads outside the data root: name a path under it")
+            if real == root:
+                raise RefusedError(f"{text!r} is the data root itself: name a file in it")
             check_confined(real, root)
         return str(real)

@@ -123,7 +123,7 @@ class Scheduler:
                 live.bands = message["bands"]
                 live.notify()
             case "staging":
-                self._update(live, staging=message["folder"])
+                self._update(live, staging=message["folder"], receipt=None)
             case "publishing" if not live.ending:
                 self._spawn(self._allow(live, self._update(live, receipt=message["receipt"])))
             case "ended":

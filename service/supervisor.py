@@ -17,7 +17,7 @@ from typing import Any, Protocol
 import psutil
 
 from haloband.service import metrics
-from haloband.service.logs import log
+from haloband.service.logs import log, logger
 from haloband.service.settings import Settings
 from haloband.workers.cores import usable_cores
 
@@ -60,9 +60,9 @@ class Supervisor:
         while True:
             try:
                 served = await self._run_driver()
-            except OSError as error:
+            except Exception:
                 served = False
-                log("driver did not start", logging.ERROR, cause=str(error))
+                logger.exception("driver failed")
             metrics.RESTARTS.inc()
             self._listener.driver_lost()
             pause = 0.1 if served else min(4 * pause, LONGEST_PAUSE)

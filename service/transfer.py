@@ -13,6 +13,7 @@ from fastapi.responses import FileResponse
 from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive, Scope, Send
 
+from haloband.planner.errors import RefusedError
 from haloband.service.problems import problem
 from haloband.service.settings import LimitError, Limits
 from haloband.workers.formats.places import sync
@@ -73,6 +74,8 @@ async def save_body(request: Request, limits: Limits, path: Path) -> int:
         finally:
             if writing:
                 await writing
+        if not size:
+            raise RefusedError("the file is empty: send its bytes as the body")
 
         def finish() -> None:
             _append(file, path, batch)

@@ -29,7 +29,7 @@ function choose(file) {
   image = file;
   uploaded = null;
   $("image-name").textContent = file.name;
-  $("image-note").textContent = `${(file.size / 2 ** 20).toFixed(1)} MiB`;
+  $("image-note").textContent = `${file.size.toLocaleString()} bytes`;
 }
 
 // The image is sent once, however many jobs run on it.

@@ -15,7 +15,7 @@ from haloband.service import results
 from haloband.service.admission import check_source
 from haloband.service.core import Service
 from haloband.service.models import Link
-from haloband.service.preview import thumbnail
+from haloband.service.preview import own_axes, thumbnail
 from haloband.service.problems import documented
 from haloband.service.requests import parse_request
 from haloband.service.routes import BINARY, service_of
@@ -119,8 +119,7 @@ def _preview(service: Service, job: Job, of: str) -> bytes:
             report = _succeeded(job)
             stored = references.name(service.state.result(job.id), "result")
             location = references.source(asked.target) if asked.target else stored
-            # Other formats name their own axes, and may have put them in another order.
-            options = Options(axes=report.axes if job.format == "npy" else None)
+            options = Options(axes=own_axes(locate(location)) or report.axes)
         source = open_source(locate(location), options, None)
         check_source(source, service.limits)
         picture = thumbnail(source, eight_bit=job.eight_bit)

@@ -16,7 +16,9 @@ import numpy as np
 
 from haloband.client.connection import Connection, Unavailable
 from haloband.client.job import Progress
+from haloband.pipeline import Pipeline
 from haloband.planner.errors import HalobandError, RefusedError
+from haloband.planner.onnx.model import Model
 from haloband.planner.steps.base import Step
 from haloband.service.results import pack
 from haloband.service.state import FILE_ID
@@ -48,12 +50,18 @@ class Sender:
 
     def step(self, step: Step) -> dict[str, Any]:
         """`step` as JSON, with its arrays and local files uploaded."""
+        if not any(map(remote_name, step.files().values())):
+            (step,) = Pipeline([step]).steps
         files = {name: getattr(step, name) for name in step.file_arguments}
         values = json.loads(step.model_dump_json(exclude=set(files), exclude_defaults=True))
         for name, content in files.items():
             if isinstance(content, np.ndarray):
                 np.save(file := io.BytesIO(), content, allow_pickle=False)
                 values[name] = self._send(file, f"{name}.npy", None)
+            elif isinstance(content, Model):
+                from haloband.client.networks import serialised
+
+                values[name] = self._send(io.BytesIO(serialised(content)), f"{name}.onnx", None)
             elif content is not None:
                 values[name] = self.reference(content)
         return {"op": step.op, **values}

@@ -1,0 +1,210 @@
+"""The service on loopback, warm, beside a bare FastAPI server that only moves the same bytes.
+
+python -m benchmarks.service [run] [queued] [status] [cancel] [transfer] [--gib 4]
+"""
+
+import argparse
+import asyncio
+import contextlib
+import http.client
+import io
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import psutil
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import FileResponse
+
+import haloband as hb
+from tests.service.running import BLUR, TOKEN, Served, blank, npy, until
+
+IMAGE = np.random.default_rng(0).random((512, 512), "float32")
+MIB = 1 << 20
+
+
+def serve_bare(descriptor, folder):
+    app, path = FastAPI(), Path(folder) / "bare"
+
+    @app.post("/echo")
+    async def echo(request: Request):
+        return Response(await request.body())
+
+    @app.post("/upload")
+    async def upload(request: Request, synced: bool):
+        with path.open("wb") as file:
+            async for piece in request.stream():
+                file.write(piece)
+            if synced:
+                await asyncio.to_thread(os.fsync, file.fileno())
+
+    @app.get("/download")
+    async def download():
+        response = FileResponse(path)
+        response.chunk_size = MIB
+        return response
+
+    config = uvicorn.Config(app, log_level="warning", timeout_keep_alive=600)
+    uvicorn.Server(config).run([socket.socket(fileno=int(descriptor))])
+
+
+@contextlib.contextmanager
+def bare_server(folder):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        start = "import sys; from benchmarks.service import serve_bare; serve_bare(*sys.argv[1:])"
+        command = [sys.executable, "-c", start, str(listener.fileno()), folder]
+        with subprocess.Popen(command, pass_fds=[listener.fileno()]) as process:
+            try:
+                yield Caller(listener.getsockname()[1])
+            finally:
+                process.kill()
+
+
+class Caller(http.client.HTTPConnection):
+    """A client that costs little, so that the server is what is timed."""
+
+    def __init__(self, port):
+        super().__init__("127.0.0.1", port)
+
+    def begin(self, method, path, body=None, **headers):
+        self.request(method, path, body, {"Authorization": f"Bearer {TOKEN}", **headers})
+        response = self.getresponse()
+        if response.status >= 300:
+            raise SystemExit(f"{path}: {response.read()}")
+        return response
+
+    def call(self, method, path, body=None, **headers):
+        return self.begin(method, path, body, **headers).read()
+
+    def drain(self, path):
+        response, buffer, size = self.begin("GET", path), bytearray(MIB), 0
+        while count := response.readinto(buffer):
+            size += count
+        return size
+
+
+def timed(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def spread(seconds):
+    middle, high, most = 1e3 * np.percentile(seconds, [50, 99, 100])
+    return f"median {middle:.2f} ms, p99 {high:.2f} ms, most {most:.2f} ms"
+
+
+def run(service, ours, bare, _):
+    body, path = npy(IMAGE), "/v1/run?name=in.npy&step=gaussian:sigma=2"
+    np.testing.assert_array_equal(
+        np.load(io.BytesIO(ours.call("POST", path, body))), hb.Pipeline(BLUR)(IMAGE)
+    )
+    works = (lambda: ours.call("POST", path, body), lambda: bare.call("POST", "/echo", body))
+    mine, echo = np.array([[timed(work) for work in works] for _ in range(550)])[50:].T
+    print(f"/v1/run: {spread(mine)}; echo: {spread(echo)}")
+    print(f"/v1/run adds {1e3 * (median(mine) - median(echo)):.2f} ms")
+
+
+def queued(service, ours, bare, _):
+    body = json.dumps({"source": service.upload(IMAGE), "steps": BLUR})
+
+    def job():
+        made = json.loads(ours.call("POST", "/v1/jobs", body))["id"]
+        if b'"succeeded"' not in ours.call("GET", f"/v1/jobs/{made}/events"):
+            raise SystemExit("a job failed")
+
+    print(f"submission to succeeded: {spread([timed(job) for _ in range(110)][10:])}")
+    large = service.under_way(service.submit_endless())
+    print(f"the same beside a large job: {spread([timed(job) for _ in range(35)][5:])}")
+    ours.call("DELETE", f"/v1/jobs/{large}")
+
+
+def status(service, ours, bare, _):
+    job, seconds = service.under_way(service.submit_endless(options={})), []
+    psutil.cpu_percent()
+    for _ in range(1000):
+        seconds.append(timed(lambda: ours.call("GET", f"/v1/jobs/{job}")))
+        time.sleep(0.003)
+    print(f"status, with the cores {psutil.cpu_percent():.0f}% busy: {spread(seconds)}")
+    ours.call("DELETE", f"/v1/jobs/{job}")
+
+
+def cancel(service, ours, bare, _):
+    seconds = []
+    for _ in range(3):
+        job = service.under_way(service.submit_endless())
+        start = time.perf_counter()
+        ours.call("POST", f"/v1/jobs/{job}/cancel")
+        until(lambda job=job: not (service.state / "held" / job).exists())
+        seconds.append(time.perf_counter() - start)
+    print(f"from cancel until the workers have stopped and all is removed: {spread(seconds)}")
+
+
+def transfer(service, ours, bare, gib):
+    """One large file at a time is on the disk, and each timing starts with nothing to flush."""
+    size, process = int(gib * (1 << 30)), service.family()[0]
+    piece, length = np.random.default_rng(0).bytes(MIB), {"Content-Length": str(size)}
+    idle = process.memory_info().rss
+
+    def rate(work):
+        os.sync()
+        return size / MIB / timed(work)
+
+    def send(caller, path):
+        return caller.call("POST", path, (piece for _ in range(size // MIB)), **length)
+
+    theirs = {}
+    for synced in (False, True):
+        (service.folder / "bare").unlink(missing_ok=True)
+        theirs[synced] = rate(lambda synced=synced: send(bare, f"/upload?synced={synced}"))
+    bare.drain("/download")
+    their_download = rate(lambda: bare.drain("/download"))
+    (service.folder / "bare").unlink()
+
+    answers = []
+    upload = rate(lambda: answers.append(send(ours, "/v1/files")))
+    ours.call("DELETE", f"/v1/files/{json.loads(answers[0])['id']}")
+    blank(service.root / "large.npy", (size // 16384, 16384))
+    service.wait(job := service.submit("large.npy", ["scale:offset=7"], options={"dtype": "same"}))
+    first = rate(lambda: ours.drain(f"/v1/jobs/{job}/result"))
+    download = rate(lambda: ours.drain(f"/v1/jobs/{job}/result"))
+    ours.call("DELETE", f"/v1/jobs/{job}")
+
+    peak = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
+    print(
+        f"upload of {gib:g} GiB, synced: {upload:.0f} MiB/s; "
+        f"{upload / theirs[False]:.0%} of bare ({theirs[False]:.0f} MiB/s), "
+        f"{upload / theirs[True]:.0%} of bare with a sync ({theirs[True]:.0f} MiB/s)\n"
+        f"download: {download:.0f} MiB/s; {download / their_download:.0%} of bare "
+        f"({their_download:.0f} MiB/s); from a cold disk {first:.0f} MiB/s\n"
+        f"extra memory at the peak: {(1024 * int(peak) - idle) / MIB:.0f} MiB"
+    )
+
+
+CASES = {case.__name__: case for case in (transfer, run, queued, status, cancel)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
+    parser.add_argument("--gib", type=float, default=4)
+    arguments = parser.parse_args()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        bare_server(folder) as bare,
+        Served(folder) as service,
+    ):
+        for name in arguments.cases or CASES:
+            CASES[name](service, Caller(service.port), bare, arguments.gib)
+
+
+if __name__ == "__main__":
+    main()
