@@ -64,7 +64,8 @@ def test_thirty_gibibytes_in_under_512_mebibytes(tmp_path):
     plan = hb.plan(source, steps, dtype="same", workers=2)
     assert plan.recipe.source.nbytes == 30 << 30
     # Compiling takes memory that no plan counts.
-    hb.run(source, tmp_path / "warm.zarr", steps, dtype="same", workers=2, region=":2048,:")
+    few_rows = repeated(tmp_path / "few.zarr", chunk, (4 * 1024, 128 * 1024))
+    hb.run(few_rows, tmp_path / "warm.zarr", steps, dtype="same", workers=2)
     options = ["--dtype=same", "--workers=2", "--json"]
     command = [sys.executable, "-c", PEAK, "run", source, target, *steps, *options]
     report, kibibytes = subprocess.check_output(command, text=True).splitlines()

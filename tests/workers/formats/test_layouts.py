@@ -125,7 +125,7 @@ def test_an_array_that_tifffile_saved_as_rows_needs_axes(tmp_path):
     assert_reads_as(tmp_path / "in.tif", array, "YXC")
 
 
-@pytest.mark.parametrize("options", [{}, {"bands": 3}, {"memory": "7MiB", "pyramid": True}])
+@pytest.mark.parametrize("options", [{}, {"bands": 3}, {"memory": "9MiB", "pyramid": True}])
 def test_small_frames_share_a_chunk(options, tmp_path):
     array = noise((2, 333, 40, 30))
     np.save(tmp_path / "in.npy", array)

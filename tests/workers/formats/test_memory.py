@@ -19,10 +19,10 @@ import haloband as hb
 
 source, target, options = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 steps = ["gaussian:sigma=2"]
-hb.run(source.replace("large", "small"), target, steps, **options)
+hb.run(source.replace("large", "small"), target, steps, overwrite=True, **options)
 plan = hb.plan(source, steps, target=target, **options)
 report = hb.run(source, target, steps, overwrite=True, **options)
-print(report.peak_memory, plan.peak_memory)
+print(report.peak_memory, plan.peak_memory, int("numba" in sys.modules))
 """
 WRITERS = {
     "npy": np.save,
@@ -57,6 +57,9 @@ def test_the_peak_is_under_the_prediction(source, target, options, tmp_path):
     WRITERS[source](tmp_path / f"small.{source}", block)
     WRITERS[source](tmp_path / f"large.{source}", np.tile(block, (16, 20)))
     arguments = [f"large.{source}", target, json.dumps({"workers": 2} | options)]
-    printed = subprocess.check_output([sys.executable, "-c", MEASURE, *arguments], cwd=tmp_path)
-    measured, predicted = map(int, printed.split())
+    command = [sys.executable, "-c", MEASURE, *arguments]
+    measured, predicted, compiled = map(int, subprocess.check_output(command, cwd=tmp_path).split())
+    if compiled:
+        # Compiling takes memory that no plan counts. The leaves are now in the cache.
+        measured, predicted, _ = map(int, subprocess.check_output(command, cwd=tmp_path).split())
     assert predicted / 5 < measured <= predicted
