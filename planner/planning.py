@@ -26,6 +26,12 @@ KEPT_BYTES = 256 << 20
 """By default, what a worker holds of earlier stages' results before it spills them to disk."""
 WORTH_EXCHANGE = 1.15
 """Exchanges are tried once recomputed overlap makes a job this much slower."""
+SHARES = 4
+"""Actors differ in speed, so each gets at least this many strips for others to take over."""
+WORTH_BALANCE = 0.25
+"""That pays in a phase that takes this many seconds."""
+BALANCE_COST = 1.04
+"""And only while the added overlap makes the phase no more than this much slower."""
 KEPT = Storage(rate=6e9)
 
 
@@ -181,6 +187,10 @@ class Planner:
         tiled = source.chunk[ROWS] > 1 and source.chunk[COLUMNS] < image.width
         shaper = Shaper(stage, target, need, narrows, depth, 16 * source.chunk[COLUMNS] * tiled)
         shape = shaper.fit((frames, min(ceil_to(rows, chunk), share), width), self.options.memory)
+        if self.options.cluster and alone > WORTH_BALANCE * self.workers:
+            finer = shaper.within(shape, image.frames * height * width / (SHARES * self.workers))
+            before, after = (self._seconds(stage, each[1:]) for each in (shape, finer))
+            shape = finer if after <= BALANCE_COST * before else shape
         # With one writer a chunk, only the target's chunks bind; tiles merely prefer whole rows.
         aligned = chunk if bands * chunk <= height + chunk - 1 else target.chunk[ROWS]
         return Phase(number, shape, aligned, tiled)

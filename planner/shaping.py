@@ -69,6 +69,20 @@ class Shaper:
                 return shape
         return shapes[-1]
 
+    def within(self, largest: Shape, pixels: float) -> Shape:
+        """`largest` halved along its longer side, where overlap costs least, down to `pixels`."""
+        frames, rows, columns = largest
+        while frames * rows * columns > pixels:
+            lower = ceil_to(-(-rows // 2), unit(self.stage, self.target, ROWS))
+            thinner = ceil_to(-(-columns // 2), unit(self.stage, self.target, COLUMNS))
+            if self.narrows and rows < columns and self.width <= thinner < columns:
+                columns = thinner
+            elif lower < rows:
+                rows = lower
+            else:
+                break
+        return frames, rows, columns
+
     def _shrinking(self, shape: Shape) -> Iterator[Shape]:
         """Ever smaller strips, each cut along the axis where overlap wastes least."""
         frames, rows, columns = shape

@@ -64,6 +64,15 @@ class Dealer(Generic[T]):
         seconds = lease_seconds(len(members))
         if self._grows:
             self.crew.most = len(members) + shares.left // 2
+        fastest = min(paces, default=0)
+        holding = sum(len(items) for member in members for items in member.leases)
+        # A slow member would still be in its item when the others had finished all the rest.
+        members = [
+            member
+            for member in members
+            if member.pace <= 2 * fastest
+            or member.pace * (rate - 1 / member.pace) <= shares.left + holding
+        ]
         for held in (0, 1):
             # Owners go first, so that no member loses its share before it has had a turn.
             for member in sorted(members, key=lambda m: not shares.owned(m.seat or 0)):
