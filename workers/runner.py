@@ -226,9 +226,11 @@ def _passes(
     executor: Executor,
 ) -> tuple[Pass, ...]:
     workers = options.workers or executor.capacity()
-    passes = [
-        Pass(source, make_plan(recipe, options, source.storage, target.storage, workers), target)
-    ]
+    plan = make_plan(recipe, options, source.storage, target.storage, workers)
+    if len(plan.phases) > 1:
+        # Results of earlier phases spill where the record is kept.
+        plan = replace(plan, scratch=str(target.staging.record.parent))
+    passes = [Pass(source, plan, target)]
     options = options.model_copy(update={"bands": None, "region": None})
     for level in range(1, len(target.levels)):
         above = level_source(target.at(level - 1))
