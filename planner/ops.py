@@ -128,8 +128,9 @@ class Fourier(Window):
         return float(transform_work(*self.transform)) / (self.outputs(0) * self.outputs(1))
 
     def scratch(self, itemsize: int) -> int:
-        # The tile and the kernel's spectrum, in this type and in float64 for the exact path.
-        return (self.transform[0] + 8) * self.transform[1] * (4 * itemsize + 36)
+        # The tile and the kernel's spectrum; the rest is the exact path's, should a tile need it.
+        area = (self.transform[0] + 17) * self.transform[1]
+        return area * (4 * itemsize + 144) + min(64 * area, 16 << 20)
 
 
 def transform_work(rows: Any, columns: Any) -> Any:

@@ -176,7 +176,7 @@ class Stage:
         sample = Span(max(0, height - 2 * self.halo(ROWS) - 4 * self.step), height)
         rolled = roll(self.nodes, sample, self.step, self.inputs)
         return {
-            node: (max(rolled[node].ring, self.step * (node is self.output)) + 2 * ROWS_AT_ONCE)
+            node: (max(rolled[node].ring, self.step * (node is self.output)) + ROWS_AT_ONCE)
             * (1 if self.planewise else node.channels)
             * node.dtype.itemsize
             for node in self._stored()

@@ -87,21 +87,16 @@ class Lowering:
             return make()
         source = base.inputs[0]
         chooser = packer(base.op)
-        if chooser.converts(base.op, interleaved) and _function(source) in ON_LOAD:
-            task, source = replace(task, on_load=_function(source)), source.inputs[0]
-        lying = (
-            self._where_it_lies(source, interleaved)
-            if chooser.converts(base.op, interleaved)
-            else None
-        )
-        if (
-            lying
-            and chooser.in_place(base.op)
-            and (parts := self._split(source, lying, base, interleaved))
-        ):
-            if len(parts) == 1:
-                return make(*parts.values())
-            return _joined({span: make(node) for span, node in parts.items()})
+        raw = source.inputs[0] if _function(source) in ON_LOAD else source
+        converts = chooser.converts(base.op, interleaved)
+        lying = self._where_it_lies(raw, interleaved) if converts else None
+        if converts and chooser.in_place(base.op):
+            task, source = (
+                replace(task, on_load=_function(source) if raw is not source else "copy"),
+                raw,
+            )
+            if lying and (parts := self._split(source, lying, base, interleaved)):
+                return _joined({span: make(node) for span, node in parts.items()})
         if lying and len(others) + 3 <= MAX_VIEWS:
             task, others = replace(task, ahead=len(others) + 1), (*others, lying)
         return make(self._fetch(source, interleaved, ring=True))
@@ -262,6 +257,8 @@ def _copy(node: Node, interleaved: bool) -> Node:
 
 def _joined(parts: dict[Span, Node]) -> Node:
     first = next(iter(parts.values()))
+    if len(parts) == 1:
+        return first
     return Node(
         Columns(tuple(parts)), tuple(parts.values()), first.channels, first.size, first.dtype
     )

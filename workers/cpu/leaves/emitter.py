@@ -53,6 +53,22 @@ class Emitter:
         self.builder, self.unit, self.dtype = builder, unit, np.dtype(dtype)
         self.lanes = unit.lanes(dtype)
         self.element = element_type(self.dtype)
+        self._flag: tuple[ir.Value, Callable[[], Scalar]] | None = None
+
+    def flag(self, address: Callable[[], Scalar], chosen: Vector) -> None:
+        """Sets a word as the tile returns, if any lane was ever `chosen`. It costs no branch."""
+        if not self._flag:
+            # The slot is cleared where the tile starts.
+            self._flag = cgutils.alloca_once(self.builder, chosen.value.type), address
+        slot = self._flag[0]
+        self.builder.store((chosen | chosen.new(self.builder.load(slot))).value, slot)
+
+    def _return(self) -> None:
+        if self._flag:
+            slot, address = self._flag
+            with self.when(Vector(self.builder, self.builder.load(slot)).bits() > 0):
+                self.store(address(), self.index(1))
+        self.builder.ret_void()
 
     def index(self, value: Index) -> Scalar:
         return value if isinstance(value, Scalar) else Scalar(self.builder, I64(value))
@@ -88,7 +104,7 @@ class Emitter:
             function.linkage = "internal"
             emit = Emitter(ir.IRBuilder(function.append_basic_block()), self.unit, self.dtype.str)
             body(emit, *(Scalar(emit.builder, value) for value in function.args))
-            emit.builder.ret_void()
+            emit._return()
         self.builder.call(module.globals[name], [argument.value for argument in arguments])
 
     def invoke(self, function: Scalar, a: Scalar, b: Scalar, c: Scalar, d: Scalar) -> None:

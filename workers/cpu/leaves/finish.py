@@ -32,7 +32,10 @@ class Finish:
                 operands = [values[index] for index in arguments]
                 value = FUNCTIONS[function](*operands)
                 if function in FINDS_HOLES:
-                    call.tally("holes", FINDS_HOLES[function](*operands), mask)
+                    found = FINDS_HOLES[function](*operands)
+                    call.emit.flag(
+                        lambda: call.header.field("holes"), found & mask if mask else found
+                    )
             values.append(value)
         call.views[0].store(self._address(0, lanes), values[-1], mask)
 

@@ -43,12 +43,10 @@ class Call(Record):
         else:
             self.emit.accumulate(total, samples, weight)
 
-    def tally(self, name: str, chosen: Vector, mask: Vector | None) -> None:
-        """Adds the lanes that are `chosen`, which is rare, to a counter in the header."""
+    def count_clipped(self, chosen: Vector, mask: Vector | None) -> None:
         bits = (chosen if mask is None else chosen & mask).bits()
         with self.emit.when(bits.compare("!=", 0), likely=False):
-            total = getattr(self.header, name) + bits.apply("ctpop")
-            self.emit.store(self.header.field(name), total)
+            self.emit.store(self.header.field("clipped"), self.header.clipped + bits.apply("ctpop"))
 
 
 class View(Record):
@@ -155,7 +153,7 @@ class View(Record):
             clipped = (clipped | taken) & ~holes
             raw = marker.where(holes, (raw - 1).where(down, raw + 1).where(taken, raw))
         if self.access.counts:
-            self.call.tally("clipped", clipped, mask)
+            self.call.count_clipped(clipped, mask)
         return raw
 
 
