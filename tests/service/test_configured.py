@@ -6,6 +6,7 @@ import pty
 import sqlite3
 import stat
 import subprocess
+import sys
 import threading
 
 import httpx
@@ -141,3 +142,13 @@ def test_a_token_is_made_once_and_shown_only_to_a_terminal(tmp_path):
             assert next(line for line in shown if "Page" in line).endswith(f"/#token={token}\n")
         finally:
             process.terminate()
+
+
+def test_it_joins_a_cluster_and_leaves_it_running(embedded, tmp_path):
+    hb.Pipeline(BLUR)(ARRAY, cluster=embedded)
+    address = sys.modules["ray"].get_runtime_context().gcs_address
+    assert address.startswith("127.0.0.1:")
+    with Served(tmp_path, "--cluster", address) as joined:
+        assert len(joined.family()) == 2
+        found = np.load(joined.result(joined.submit(joined.upload(ARRAY), options={"bands": 2})))
+    np.testing.assert_array_equal(found, hb.Pipeline(BLUR)(ARRAY, cluster=embedded))
