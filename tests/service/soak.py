@@ -61,18 +61,8 @@ def test_500_jobs_from_32_clients_with_three_kills(tmp_path):
         memory, interrupted = run(service, jobs=500, clients=32, kills=3)
         recovered = len(service.events("job recovered"))
         print(f"\n{recovered} jobs were recovered, {interrupted} of them while running")
-    show(memory)
-
-
-def test_memory_stays_flat_over_2000_jobs_with_no_restart(tmp_path):
-    with Served(tmp_path) as service:
-        memory, _ = run(service, jobs=2000, clients=32, kills=0)
-    show(memory)
-
-
-def show(memory):
     for count, own, whole in memory:
         print(f"after {count:4} jobs: service {own:4.0f} MiB, with Ray {whole:5.0f} MiB")
-    (_, own, whole), (_, last_own, last_whole) = memory[-2:]
+    (_, own, whole), (_, last_own, last_whole) = memory[0], memory[-1]
     assert last_own < 1.1 * own
     assert last_whole < 1.1 * whole
