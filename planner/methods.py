@@ -5,7 +5,7 @@ The choice rests on the kernel and the whole image alone, so banding cannot chan
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 
 import numpy as np
 
@@ -17,10 +17,12 @@ from haloband.planner.ops import (
     Pair,
     RunningSum,
     Stencil,
+    pad,
     pointwise,
     slide,
     transform_work,
 )
+from haloband.planner.ranges import Axis
 
 PASS = 4.0
 """The cost of storing a row and loading it again, in multiply-adds a sample."""
@@ -86,20 +88,53 @@ def _candidates(matrix: Array, size: Pair) -> Iterator[Method]:
         stencil = Stencil(matrix[None], skips_zeros=True)
         yield Method(stencil.work() + PASS, lambda node: slide(node, stencil))
     if 1 in matrix.shape and taps and (matrix == matrix[0, 0]).all():
-        yield _running_sum(matrix)
-    elif taps > (MOST_TAPS if 1 in matrix.shape else 50):
+        axis: Axis = 1 if matrix.shape[1] > 1 else 0
+        for sums in (_running_sum(axis, matrix.size), _sums_of_sums(axis, matrix.size, 1)):
+            yield sums if matrix[0, 0] == 1 else sums.then(_scaling(matrix[0, 0]))
+    elif taps > (MOST_TAPS if 1 in matrix.shape else 81):
         yield _fourier(matrix, size)
 
 
-def _running_sum(line: Array) -> Method:
-    op = RunningSum(1 if line.shape[1] > 1 else 0, line.size)
+def _scaling(factor: float) -> Method:
+    return Method(1, lambda node: pointwise("mul", node, factor))
 
-    def apply(node: Node) -> Node:
-        size = (node.size[0] - line.shape[0] + 1, node.size[1] - line.shape[1] + 1)
-        sums = node.then(op, size=size)
-        return sums if line[0, 0] == 1 else pointwise("mul", sums, line[0, 0])
 
-    return Method(op.work() + PASS, apply)
+def _along(axis: Axis, value: int, other: int) -> Pair:
+    return (other, value) if axis else (value, other)
+
+
+def _running_sum(axis: Axis, length: int) -> Method:
+    op, (rows, columns) = RunningSum(axis, length), _along(axis, length - 1, 0)
+    return Method(
+        op.work() + PASS, lambda n: n.then(op, size=(n.size[0] - rows, n.size[1] - columns))
+    )
+
+
+@lru_cache(1024)
+def _sums_of_sums(axis: Axis, count: int, gap: int) -> Method:
+    """The sum of `count` samples that lie `gap` apart, from short sums of shorter ones."""
+    if count <= 7:
+        op = Stencil(np.ones((1, *_along(axis, count, 1))), (1, 1), _along(axis, gap, 1), True)
+        work = op.work() if gap == 1 else 1.5 * count
+        return (
+            Method(work + PASS, lambda node: slide(node, op))
+            if count > 1
+            else Method(1, lambda node: node)
+        )
+
+    def cropped(before: int, after: int) -> Method:
+        edges = _along(axis, -before * gap, 0), _along(axis, -after * gap, 0)
+        return Method(0, lambda node: pad(node, *edges, "constant"))
+
+    def in_groups(size: int) -> Method:
+        groups, rest = divmod(count, size)
+        whole = _sums_of_sums(axis, size, gap).then(_sums_of_sums(axis, groups, gap * size))
+        if not rest:
+            return whole
+        last = cropped(count - rest, 0).then(_sums_of_sums(axis, rest, gap))
+        return _sum(last, cropped(0, rest).then(whole))
+
+    return min(map(in_groups, range(3, 8)), key=_work)
 
 
 def _fourier(matrix: Array, size: Pair) -> Method:

@@ -70,7 +70,7 @@ def test_gaussians(sigma, order):
     assert_accurate(banded(hb.gaussian_filter, image, sigma, order=order), expected, image / 4)
 
 
-@pytest.mark.parametrize("size", [1, 2, 7, (19, 4), (1, 40), (40, 1), 64, 700])
+@pytest.mark.parametrize("size", [1, 2, 7, (19, 4), (1, 40), (40, 1), 64, 101, 700, (1999, 1997)])
 def test_boxes(size):
     image = noise(90, 300, 3)
     expected = ndimage.uniform_filter(image.astype(float), size, axes=(0, 1))
@@ -228,3 +228,12 @@ def test_column_blocks_and_streamed_stores_change_no_bit(text):
     image, pipeline = noise(130, 30011), hb.Pipeline([text])
     assert_same_bits(pipeline(image, bands=1), pipeline(image, bands=9, memory="24MiB"))
     assert_accurate(pipeline(image)[:, 20000:20100], pipeline(image[:, 19900:20200])[:, 100:200])
+
+
+@pytest.mark.parametrize("size", [(1, 1999), (1999, 1)])
+def test_running_sums_feel_nothing_from_afar(size):
+    assert "running sum" in str(hb.plan(noise(9, 9), [{"op": "box", "size": size}]))
+    image = np.ones([6000 if n > 1 else 20 for n in size], np.float32)
+    image[3, 3], image[-1, -1] = 1e9, np.nan
+    expected = ndimage.correlate1d(image.astype(float), np.full(1999, 1 / 1999), np.argmax(size))
+    np.testing.assert_allclose(banded(hb.uniform_filter, image, size), expected, 2e-6)

@@ -51,6 +51,14 @@ def jobs():
         yield case(
             [{"op": "correlate", "kernel": kernel}], reference.correlate(image, kernel), image
         )
+    for shape in ((1, 1999), (1999, 1)):
+        kernel, image = np.ones(shape), x[:, :1]
+        yield case(
+            [{"op": "correlate", "kernel": kernel}],
+            reference.correlate(image, kernel),
+            image,
+            np.full(image.shape, 1e3),
+        )
     yield layer(random.standard_normal((32, 16, 3, 3)))
     yield layer(random.standard_normal((3, 16, 2, 3)))
     yield layer(random.standard_normal((16, 16, 2, 2)), stride=(2, 2))
