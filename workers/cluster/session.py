@@ -30,7 +30,6 @@ from haloband.planner.errors import HalobandError, RefusedError
 from haloband.workers.cores import usable_cores
 
 LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
-LOG_LEVEL = "RAY_BACKEND_LOG_LEVEL"
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -259,10 +258,7 @@ def _private_folder() -> Iterator[Path]:
 def _join(cluster: str, cleanup: ExitStack) -> None:
     address = _discover() if cluster == "auto" else cluster
     # Without this, a driver asks the route to a public address for its own.
-    values = {LOOPBACK: "0"} if _probe(address) else {}
-    # An answer that was lost with its node would be logged ten times a second.
-    values[LOG_LEVEL] = os.environ.get(LOG_LEVEL, "fatal")
-    cleanup.enter_context(_settings(values))
+    cleanup.enter_context(_settings({LOOPBACK: "0"} if _probe(address) else {}))
     import ray
 
     cleanup.callback(ray.shutdown)
