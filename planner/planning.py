@@ -22,6 +22,8 @@ from haloband.planner.stages import Stage
 
 STRIP_SECONDS = 0.02
 """Strips take about this long: enough to hide their overhead, little enough to balance."""
+LONGEST_STRIP = 1.0
+"""Seconds, unless overlap would then be too costly. Progress and cancelling wait for a strip."""
 KEPT_BYTES = 256 << 20
 """By default, what a worker holds of earlier stages' results before it spills them to disk."""
 WORTH_EXCHANGE = 1.15
@@ -175,18 +177,22 @@ class Planner:
         chunk = unit(stage, target, ROWS)
         alone = self._seconds(stage, (height, width)) + self._moving(stage, target)
         share = ceil_to(math.ceil(height / bands), chunk)
-        rows = _even(
-            share, max(32 * stage.halo(ROWS), STRIP_SECONDS * height * image.frames / alone)
-        )
+        row = alone / (height * image.frames)
+        narrows = not any(each.wraps_columns for each in (stage, *on_demand))
+        # Column blocks overlap anyway, so a slow strip is first cut between them.
+        deep, blocks = min(32 * stage.halo(ROWS), share), math.ceil(width / stage.block)
+        parts = min(blocks, math.ceil(deep * row / LONGEST_STRIP)) if narrows and deep else 1
+        deep = min(deep, max(12 * stage.halo(ROWS), int(LONGEST_STRIP * parts / row)))
+        rows = _even(share, max(deep, STRIP_SECONDS / row))
+        columns = min(ceil_to(math.ceil(width / parts), unit(stage, target, COLUMNS)), width)
         frames = min(image.batch[-1], int(STRIP_SECONDS * image.frames * bands / alone))
         frames = max(1, min(frames, math.ceil(image.frames * bands / self.workers)))
         depth = ceil_to(source.depth, target.depth)
         frames = min(ceil_to(frames, depth), image.batch[-1])
-        narrows = not any(each.wraps_columns for each in (stage, *on_demand))
         # Chunks at the sides of a strip are decoded again for the strip beside it.
         tiled = source.chunk[ROWS] > 1 and source.chunk[COLUMNS] < image.width
         shaper = Shaper(stage, target, need, narrows, depth, 16 * source.chunk[COLUMNS] * tiled)
-        shape = shaper.fit((frames, min(ceil_to(rows, chunk), share), width), self.options.memory)
+        shape = shaper.fit((frames, min(ceil_to(rows, chunk), share), columns), self.options.memory)
         if self.options.cluster and alone > WORTH_BALANCE * self.workers:
             finer = shaper.within(shape, image.frames * height * width / (SHARES * self.workers))
             before, after = (self._seconds(stage, each[1:]) for each in (shape, finer))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -75,14 +75,10 @@ class Band:
     statistics: Statistics = field(default_factory=dict)
     """Those of earlier phases. The driver gathers them."""
 
-    @cached_property
-    def _store(self) -> Store:
+    def __post_init__(self) -> None:
         sharing = 1 if self.neighbours else self.plan.workers
-        return Store(self.plan.kept_memory * sharing, self.plan.scratch)
-
-    @cached_property
-    def _pixels(self) -> dict[tuple[Node, Span], Array]:
-        return {}
+        self._store = Store(self.plan.kept_memory * sharing, self.plan.scratch)
+        self._pixels: dict[tuple[Node, Span], Array] = {}
 
     def run(self, strip: Strip) -> Done:
         return self.finish(self.start(strip))

@@ -93,3 +93,10 @@ def test_a_plan_is_data():
     described = json.dumps(plan.to_dict())
     assert json.dumps(pickle.loads(pickle.dumps(plan)).to_dict()) == described
     assert plan.to_dict()["stages"][0]["result"] == "gathered"
+
+
+def test_strips_of_a_slow_job_stay_short():
+    plan = hb.plan(
+        image(1, 64, 20_000, 20_000), models.chain(np.random.default_rng(0), 16, 64), workers=1
+    )
+    assert plan.seconds / len(plan.strips(plan.phases[0], 0)) < 5

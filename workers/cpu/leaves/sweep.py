@@ -70,18 +70,22 @@ def sweep(
             # The ends of a row are stored as usual, and a miss there would hold up the stream.
             below = result.row(y + ROWS)
             emit.prefetch(below + result.offset(left, c))
-            for back in range(vectors + 2):
+            for back in range(3 if sliding else vectors + 1):
                 emit.prefetch(
                     below + result.offset((right - 1 - back * emit.lanes).at_least(left), c)
                 )
             left = head
         room = (right - left - (emit.lanes if sliding else 0)).at_least(0)
-        whole = left + room - room % width
+        middle = left + room - room % width
+        whole = left + room - room % emit.lanes if sliding else middle
         with emit.when(left < whole):
             first = Tile(call, c, y, end, left, vectors)
             wide = sliding(first) if sliding else body
-            with emit.loop(left, whole, width) as x:
+            with emit.loop(left, middle, width) as x:
                 wide(first._replace(x=x))
+            if sliding:
+                with emit.loop(middle, whole, emit.lanes) as x:
+                    wide(first._replace(x=x, vectors=1))
         emit.call(ragged, at, arena, c, y, end, whole, right)
 
     row_of_tiles = tile(unit, variant.dtype, run)
