@@ -68,6 +68,8 @@ def test_compose_accepts_the_file_only_with_tokens_and_publishes_on_loopback(tmp
     ports = [port for service in services.values() for port in service.get("ports", [])]
     assert [port["host_ip"] for port in ports] == ["127.0.0.1"] * 2
     for name in given:
-        refused = subprocess.run(compose(), env=os.environ | given | {name: ""}, capture_output=True)
+        refused = subprocess.run(
+            compose(), env=os.environ | given | {name: ""}, capture_output=True
+        )
         assert name.encode() in refused.stderr
         assert refused.returncode
