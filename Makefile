@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test-avx2 demo test test-large browser soak faults lint wheel bench clean
+.PHONY: demo test test-avx2 test-large browser soak faults lint wheel bench clean
 
 demo: .venv/.base
 	$(BIN)/python examples/picture.py demo/picture.png
@@ -11,6 +11,10 @@ demo: .venv/.base
 
 test: .venv/.test
 	$(BIN)/pytest
+
+# The leaves' tests again, on the narrower code of an AVX-512 machine.
+test-avx2: .venv/.test
+	HALOBAND_VECTOR_UNIT=avx2 $(BIN)/pytest tests/workers/cpu tests/networks
 
 test-large: .venv/.test
 	HALOBAND_TEST_LARGE=1 $(BIN)/pytest tests/workers/formats/test_large.py
