@@ -160,7 +160,7 @@ class RunningSum(Op):
         return 16 if self.axis else self.length
 
     def work(self) -> float:
-        return 48.0 if self.axis else 40.0
+        return 27.0 if self.axis else 26.0
 
     def scratch(self, itemsize: int) -> int:
         return 3072 * self.length + (512 << 10)

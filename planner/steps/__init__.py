@@ -75,7 +75,9 @@ def parse_pipeline(document: Any) -> tuple[Step, ...]:
     if not isinstance(document, dict) or set(document) - {"version"} != {"steps"}:
         raise RefusedError('a pipeline file must be {"version": 1, "steps": [...]}')
     if (version := document.get("version", PIPELINE_VERSION)) != PIPELINE_VERSION:
-        raise RefusedError(f"pipeline version {version!r} is unknown: upgrade haloband")
+        raise RefusedError(
+            f"pipeline version {version!r} is unknown: this haloband reads version 1, a number"
+        )
     return parse_steps(document["steps"])
 
 
