@@ -14,6 +14,7 @@ from haloband.planner.plan import Plan
 from haloband.planner.ranges import Span
 from haloband.planner.stages import Stage
 from haloband.workers.cpu.engine import Window, engine_for
+from haloband.workers.cpu.packing.base import FEW_CHANNELS
 from haloband.workers.executor import Done
 from haloband.workers.formats.protocol import Reader, Writer
 from haloband.workers.statistics import Statistics, earlier_pass, part_of
@@ -201,4 +202,4 @@ class Band:
 
 def _interleaves(stage: Stage) -> bool:
     """Whether a stage's result is held interleaved."""
-    return stage.interleaved or (stage.tiled and stage.output.channels >= 8)
+    return stage.interleaved or (stage.tiled and stage.output.channels >= FEW_CHANNELS)

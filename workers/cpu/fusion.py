@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from haloband.planner.graph import Node, Op, ordered, readers
+from haloband.planner.graph import Node, ordered, readers
 from haloband.planner.image import Array
 from haloband.planner.ops import Join, Pad, Pointwise, Rescale, pointwise
 from haloband.workers.cpu.abi import MAX_VIEWS, Instruction
@@ -59,10 +59,8 @@ class Group:
         return tuple(code), tuple(constants)
 
 
-def fuse(
-    nodes: Sequence[Node], given: Collection[Node], finishes: Callable[[Op], bool]
-) -> dict[Node, Group]:
-    """Groups by their result. `finishes` says whether an operation's leaf takes a formula."""
+def fuse(nodes: Sequence[Node], given: Collection[Node]) -> dict[Node, Group]:
+    """Groups by their result."""
     read_by = readers(nodes)
     groups: dict[Node, Group] = {}
     member_of: dict[Node, Group] = {}
@@ -82,7 +80,7 @@ def fuse(
                 group = groups[node] = Group(None)
             group.members.append(node)
             member_of[node] = group
-        elif group and not group.base and finishes(node.op):
+        elif group and not group.base:
             group.base = node
         else:
             groups[node] = Group(node)

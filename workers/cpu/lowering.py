@@ -42,7 +42,7 @@ class Lowering:
         self._margins: set[Node] = set()
         self._nominal = _layouts(output, stage)
         nodes = ordered(output, inputs)
-        groups = fuse(nodes, inputs, lambda op: packer(op).finishes)
+        groups = fuse(nodes, inputs)
         for node in nodes:
             if node in groups:
                 self._lowered[node] = self._group(node, groups[node])
@@ -199,8 +199,7 @@ class Lowering:
         task = last.inputs[0].op if isinstance(last.op, Columns) else last.op
         if isinstance(task, Task) and _suits(last, wanted):
             runs = dense if wanted else result.column_pitch == result.dtype.itemsize
-            converts = result.dtype != last.dtype
-            if not task.base or (runs and (packer(task.base).finishes or not converts)):
+            if not task.base or runs:
                 return last
         return _copy(last, wanted)
 

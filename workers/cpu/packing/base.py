@@ -9,6 +9,7 @@ import numpy as np
 
 from haloband.planner.graph import Node, Op
 from haloband.planner.image import Array
+from haloband.planner.ranges import ceil_to
 from haloband.planner.stages import Stage
 from haloband.workers.cpu.abi import Along, Variant
 from haloband.workers.cpu.buffers import aligned
@@ -48,9 +49,6 @@ class Packed(NamedTuple):
 class Packer:
     """Chooses an operation's leaf and packs its weights. This one serves a bare formula."""
 
-    finishes = True
-    """Whether the leaf applies a formula and converts what it stores."""
-
     def interleaved(self, node: Node, inherited: bool, stage: Stage) -> bool:
         """The layout that the leaf reads and writes, given that of its input."""
         return inherited
@@ -76,6 +74,11 @@ class Packer:
 
 def streaming(variant: Variant) -> Variant:
     return variant._replace(views=(variant.views[0]._replace(streams=True), *variant.views[1:]))
+
+
+def least_waste(count: int, sizes: range, lanes: int = 1) -> int:
+    """The size whose blocks of so many `lanes` pad `count` least; the largest, if several do."""
+    return min(sizes, key=lambda size: (ceil_to(count, size * lanes), -size))
 
 
 def in_blocks(weights: Array, block: int, dtype: Any) -> Array:

@@ -4,7 +4,7 @@ from haloband.planner.graph import Node
 from haloband.planner.ops import Conv
 from haloband.planner.ranges import ceil_to
 from haloband.planner.stages import Stage
-from haloband.workers.cpu.packing.base import Packed, Packer, Request, in_blocks, once
+from haloband.workers.cpu.packing.base import Packed, Packer, Request, in_blocks, least_waste, once
 from haloband.workers.cpu.unit import host_unit
 
 PATCH_BYTES = 192 << 10
@@ -34,10 +34,7 @@ class ConvPacker(Packer):
         terms = op.weights[0].size
         if not request.interleaved:
             tallest = unit.accumulators // 3
-            block = min(
-                range(min(outputs, tallest // 2), tallest + 1),
-                key=lambda n: (ceil_to(outputs, n), -n),
-            )
+            block = least_waste(outputs, range(min(outputs, tallest // 2), tallest + 1))
             shape = (block, min(unit.accumulators // block, 8))
             weights = once(op, shape, lambda: in_blocks(grouped, block, dtype))
             variant = request.variant("conv_planar", "x", shape)
@@ -47,7 +44,7 @@ class ConvPacker(Packer):
         widest = unit.accumulators // 6
         if terms * widest * unit.width > WEIGHT_BLOCK_BYTES:
             widest = 2
-        vectors = min(range(1, widest + 1), key=lambda n: (ceil_to(outputs, n * lanes), -n))
+        vectors = least_waste(outputs, range(1, widest + 1), lanes)
         depth = vectors * lanes
         weights = once(op, depth, lambda: in_blocks(grouped.transpose(0, 1, 3, 4, 2), depth, dtype))
         positions = min(unit.accumulators // vectors, 8 if vectors > 1 else 10)

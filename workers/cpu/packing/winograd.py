@@ -7,7 +7,7 @@ from haloband.planner.image import Array
 from haloband.planner.layers.winograd import POINTS, TILE, Winograd
 from haloband.planner.ranges import ceil_to
 from haloband.planner.stages import Stage
-from haloband.workers.cpu.packing.base import Packed, Packer, Request, in_blocks, once
+from haloband.workers.cpu.packing.base import Packed, Packer, Request, in_blocks, least_waste, once
 from haloband.workers.cpu.unit import host_unit
 
 CACHED_WEIGHTS = 1 << 20
@@ -22,9 +22,7 @@ class WinogradPacker(Packer):
         unit, dtype = host_unit(), request.node.dtype
         lanes, (outputs, inputs, size, _) = unit.lanes(dtype), op.weights.shape
         outputs //= op.groups
-        vectors = min(
-            range(1, unit.accumulators // 6 + 1), key=lambda n: (ceil_to(outputs, n * lanes), -n)
-        )
+        vectors = least_waste(outputs, range(1, unit.accumulators // 6 + 1), lanes)
         tiles, depth = min(unit.accumulators // vectors, 12), vectors * lanes
         grouped = op.weights.reshape(op.groups, outputs, inputs, size, size)
         weights, direct = once(
