@@ -52,10 +52,13 @@ def _text(path: Path) -> Array:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8 text: save it as UTF-8") from None
-    lines = [COMMENT.sub("", line).replace("\xa0", " ") for line in text.splitlines()]
+    lines = [COMMENT.sub("", line).replace("\xa0", " ").strip(" ") for line in text.splitlines()]
     if lines and re.fullmatch(r"sep=.", lines[0]):
         lines[0] = ""
-    rows = {number: row for number, row in enumerate(_cells(lines), 1) if any(row)}
+    delimiter = _delimiter(lines)
+    parsed = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    cells = ([cell.strip() for cell in row] for row in parsed)
+    rows = {number: row for number, row in enumerate(cells, 1) if any(row)}
     if not rows:
         raise ValueError("it holds no numbers")
     # Spreadsheets save the empty columns beside a table.
@@ -70,18 +73,31 @@ def _text(path: Path) -> Array:
                 f"line {number} has {len(matrix[-1])} numbers and the first has {len(matrix[0])}: "
                 "make the rows equally long"
             )
+    _check_clear(rows, commas=delimiter == ",")
     return np.array(matrix)
 
 
-def _cells(lines: list[str]) -> list[list[str]]:
-    text = "\n".join(line.strip(" ") for line in lines)
+def _check_clear(rows: dict[int, list[str]], *, commas: bool) -> None:
+    """Refuses numbers that read as a kernel but were probably saved as another."""
+    (number, first), *rest = rows.items()
+    if 2 < len(first) == len(rest) and first == [str(at) for at in range(len(first))]:
+        raise ValueError(
+            f"line {number} may be the numbers of the columns, as pandas saves them: "
+            "remove it, or start it with 0.0 if it holds weights"
+        )
+    split = [re.fullmatch(r"[-−]?0,(\d+)", ",".join(row)) for row in rows.values()]
+    if commas and all(split) and any(len(match[1]) > 1 for match in split if match):
+        raise ValueError(
+            f"line {number}: the comma in {','.join(first)!r} may mark decimals or part two "
+            "weights: write decimals with a point"
+        )
+
+
+def _delimiter(lines: list[str]) -> str:
+    text = "\n".join(lines)
     # Where spaces alone part two numbers, a comma can only mark decimals.
     spaced = re.search(r'[\d."] +[-+−.\d"]', text)
-    delimiter = next(
-        (mark for mark in (";", "\t", spaced and " ", ",") if mark and mark in text), " "
-    )
-    rows = csv.reader(text.split("\n"), delimiter=delimiter, skipinitialspace=True)
-    return [[cell.strip() for cell in row] for row in rows]
+    return next((mark for mark in (";", "\t", spaced and " ", ",") if mark and mark in text), " ")
 
 
 def _number(cell: str, line: int) -> float:

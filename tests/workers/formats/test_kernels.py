@@ -36,6 +36,12 @@ def test_text_has_two_axes(text, shape, tmp_path):
     assert load_array(tmp_path / "k.txt").shape == shape
 
 
+@pytest.mark.parametrize("kernel", [[[0, 1, 2], [-1, 0, 1], [-2, -1, 0]], [[0, 1], [0, 0]]])
+def test_kernels_that_only_look_unclear(kernel, tmp_path):
+    np.savetxt(tmp_path / "k.csv", kernel, "%d", ",")
+    assert load_array(tmp_path / "k.csv").tolist() == kernel
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
@@ -45,6 +51,8 @@ def test_text_has_two_axes(text, shape, tmp_path):
         (b"1,,2\n1,2,3", "line 1: '' is not a number"),
         (b"1\t\t2\n1\t\t3\n", "line 1: '' is not a number"),
         (b"1,#DIV/0!\n2,#DIV/0!", "'#DIV/0!' is not a number"),
+        (b"0,25\n0,5\n0,25\n", "'0,25' may mark decimals or part two weights"),
+        (b"0,1,2\n1,2,1\n2,4,2\n1,2,1\n", "line 1 may be the numbers of the columns"),
         (b"1,234;2\n3;4", "decimals or thousands"),
         ("1,2".encode("utf-16"), "save it as UTF-8"),
     ],
