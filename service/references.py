@@ -14,6 +14,7 @@ from haloband.service.state import FILE_ID, StateFolder, plain_name
 from haloband.service.store import Store
 from haloband.workers.formats.faults import explained
 from haloband.workers.formats.places import check_confined, locate
+from haloband.workers.formats.table import sides_read
 
 URL = re.compile(r"\w[\w+.-]*://")
 CLIMBS = re.compile(r"(^|/)\.\.?(/|$)|//|\\|%(2e|2f|5c)", re.IGNORECASE)
@@ -31,9 +32,17 @@ class References:
     """What the caller calls each location."""
     _step_bytes: int = 0
 
+    def image(self, reference: str) -> str:
+        """As `source`, but a link stays a link, since side files lie beside that."""
+        location, root = self.source(reference), self.settings.data_root
+        if root is None or URL.match(reference) or FILE_ID.fullmatch(reference):
+            return location
+        named = locate(root / reference).named
+        return self._with_sides(named, reference) if root in Path(named).parents else location
+
     def source(self, reference: str) -> str:
         if not FILE_ID.fullmatch(reference):
-            return self._location(reference)
+            return self._with_sides(self._location(reference), reference)
         upload = self.store.upload(reference)
         if upload is None:
             raise RefusedError(f"{reference} does not exist, or has expired: upload it again")
@@ -88,6 +97,14 @@ class References:
         if not reference.isprintable():
             raise RefusedError(f"{reference!r} holds a control character: use another name")
         return self.name((self._url if URL.match(reference) else self._path)(reference), reference)
+
+    def _with_sides(self, location: str, reference: str) -> str:
+        """Refuses an image whose side files lead out of the data root."""
+        if self.settings.data_root and not URL.match(location):
+            with explained(RefusedError, "read", reference):
+                for side in sides_read(locate(location)).values():
+                    check_confined(Path(side.address), self.settings.data_root)
+        return self.name(location, reference)
 
     def _url(self, url: str) -> str:
         prefixes = tuple(f"{prefix.rstrip('/')}/" for prefix in self.settings.allow_urls)

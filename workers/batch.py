@@ -21,6 +21,7 @@ from haloband.workers.report import Report
 from haloband.workers.resume.claims import WRITERS_SECONDS, BusyError
 from haloband.workers.resume.finished import Receipt
 from haloband.workers.resume.key import digest, job_key
+from haloband.workers.resume.sides import with_sides
 from haloband.workers.runner import prepare
 from haloband.workers.threads import Threads
 
@@ -70,7 +71,7 @@ class Packed:
 
     def run(self, entry: Entry, check: Callable[[], None]) -> Result:
         treatment = self.treatments[entry.treatment]
-        return _outcome(entry, treatment, Threads(), 1, self.seconds, check)
+        return _Turn(entry, treatment, Threads(), 1, self.seconds, check).outcome()
 
 
 def run_batch(
@@ -102,7 +103,7 @@ def run_batch(
         if entry.number in large:
             treatment = treatments[entry.treatment]
             share = treatment.options.workers or workers
-            tell(_outcome(entry, treatment, executor, share, math.inf, lambda: None))
+            tell(_Turn(entry, treatment, executor, share).outcome())
 
 
 def _on_threads(
@@ -123,57 +124,53 @@ def _on_threads(
         pool.shutdown(cancel_futures=True)
 
 
-def _outcome(
-    entry: Entry,
-    treatment: Treatment,
-    executor: Executor,
-    workers: int | None,
-    seconds: float,
-    check: Callable[[], None],
-) -> Result:
-    """`check` is called between strips. A job that would take over `seconds` is left."""
-    limit = time.monotonic() + WRITERS_SECONDS
-    while True:
-        try:
-            return _run(entry, treatment, executor, workers, seconds, check)
-        except ClusterError:
-            raise
-        except Exception as error:
-            # The actor that had this entry before may still be dying.
-            if not isinstance(error, BusyError) or time.monotonic() > limit:
-                return Result(entry.number, "failed", error=str(as_job_error(error)))
-        time.sleep(0.1)
-        check()
+@dataclass(frozen=True)
+class _Turn:
+    """One entry on one executor."""
 
+    entry: Entry
+    treatment: Treatment
+    executor: Executor
+    workers: int | None
+    seconds: float = math.inf
+    """A job that would take longer is left as `large`."""
+    check: Callable[[], None] = lambda: None
+    """Called between strips."""
 
-def _run(
-    entry: Entry,
-    treatment: Treatment,
-    executor: Executor,
-    workers: int | None,
-    seconds: float,
-    check: Callable[[], None],
-) -> Result:
-    options, target = treatment.options, locate(entry.target)
-    key = job_key(locate(entry.source), treatment.digest, options)
-    receipt = Receipt.of(target, key, options.scratch)
-    with explained(JobError, "read", target):
-        if receipt.holds():
-            return Result(entry.number, "skipped")
-    cluster = None if isinstance(executor, Threads) else options.cluster
-    options = options.model_copy(update={"workers": workers, "cluster": cluster})
-    job = prepare(entry.source, entry.target, treatment.steps, options, executor)
-    if job.plan.seconds > seconds:
-        return Result(entry.number, "large")
+    def outcome(self) -> Result:
+        limit = time.monotonic() + WRITERS_SECONDS
+        while True:
+            try:
+                return self._run()
+            except ClusterError:
+                raise
+            except Exception as error:
+                # The actor that had this entry before may still be dying.
+                if not isinstance(error, BusyError) or time.monotonic() > limit:
+                    return Result(self.entry.number, "failed", error=str(as_job_error(error)))
+            time.sleep(0.1)
+            self.check()
 
-    def staged(_: Report) -> None:
-        # Written first, so that no crash leaves a result without its receipt.
-        if isinstance(target, LocalPlace):
-            with explained(JobError, "write", receipt.place):
+    def _run(self) -> Result:
+        entry, options = self.entry, self.treatment.options
+        source, target = locate(entry.source), locate(entry.target)
+        key = job_key(source, self.treatment.digest, options)
+        receipt = Receipt.of(target, with_sides(key, source), options.scratch)
+        with explained(JobError, "read", target):
+            if receipt.holds():
+                return Result(entry.number, "skipped")
+        cluster = options.cluster if isinstance(self.executor, Cluster) else None
+        options = options.model_copy(update={"workers": self.workers, "cluster": cluster})
+        job = prepare(entry.source, entry.target, self.treatment.steps, options, self.executor)
+        if job.plan.seconds > self.seconds:
+            return Result(entry.number, "large")
+
+        def staged(_: Report) -> None:
+            # Written first, so that no crash leaves a result without its receipt.
+            if isinstance(target, LocalPlace):
                 receipt.write(job.passes[0].target.staging.result)
 
-    report = replace(job, key=lambda: key).run(lambda *_: check(), on_staged=staged)
-    if not isinstance(target, LocalPlace):
-        with explained(JobError, "write", receipt.place):
+        report = replace(job, key=lambda: key).run(lambda *_: self.check(), on_staged=staged)
+        if not isinstance(target, LocalPlace):
             receipt.write(target)
-    return Result(entry.number, "succeeded", report)
+        return Result(entry.number, "succeeded", report)

@@ -118,6 +118,22 @@ def test_a_pattern_keeps_subfolders_and_ignores_its_own_results(batch):
     assert_same_bits(read("out/day 1/b.v2_blurred.npy"), BLUR(deep))
 
 
+def test_a_wide_pattern_takes_images_and_a_side_file_counts_as_the_source(batch):
+    (image,) = images("in/day/a.npy")
+    for name in ("in/b.zarr", "held.tif"):
+        hb.run("in/day/a.npy", name, [])
+    Path("in/c.tif").symlink_to("../held.tif")
+    Path("in/c.tfw").write_text("2 0 0 -2 1 -1")
+    command = ["in/**", "out/{stem}.npy", "gaussian:sigma=2", "--overwrite"]
+    status, outcome = batch(*command)
+    sources = [job["source"] for job in outcome["jobs"]]
+    assert (status, sources) == (0, ["in/b.zarr", "in/c.tif", "in/day/a.npy"])
+    band = f'<PAMRasterBand band="1"><NoDataValue>{image[9, 9]}</NoDataValue></PAMRasterBand>'
+    Path("in/c.tif.aux.xml").write_text(f"<PAMDataset>{band}</PAMDataset>")
+    assert states(batch(*command)[1]) == ["skipped", "succeeded", "skipped"]
+    assert np.isnan(read("out/c.npy")[9, 9])
+
+
 def test_small_images_go_whole_to_an_actor_and_large_ones_are_banded(batch, embedded, monkeypatch):
     images("in/small.npy")
     large = support.make_image("in/large.npy", shape=(1500, 1500))

@@ -1,5 +1,7 @@
 """Where an image lies on the ground, in GeoTIFF's own terms so that nothing is lost in between."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +14,11 @@ CITATION, ASCII_TAG = 3073, 34737
 WKT_PREFIX = "ESRI PE String = "
 """GDAL and ArcGIS read well-known text from a citation that starts so."""
 
+CODED = re.compile(
+    r'(PROJ|GEOG)CR?S\[.*,\s*(?:AUTHORITY|ID)\["EPSG",\s*"?(\d+)"?\]\s*\]', re.DOTALL
+)
+"""Well-known text that ends in the code of the whole system."""
+
 Affine = tuple[float, float, float, float, float, float]
 """(a, b, c, d, e, f): x = a * column + b * row + c, and y = d * column + e * row + f."""
 
@@ -21,7 +28,7 @@ class Geo:
     keys: tuple[int, ...] = ()
     doubles: tuple[float, ...] = ()
     text: str = ""
-    """With `keys` and `doubles`, the coordinate reference system."""
+    """With `keys` and `doubles`, the coordinate reference system. Each character is a byte."""
     scale: tuple[float, ...] = ()
     tiepoints: tuple[float, ...] = ()
     matrix: tuple[float, ...] = ()
@@ -29,14 +36,20 @@ class Geo:
 
     @classmethod
     def from_wkt(cls, wkt: str) -> "Geo":
-        text = f"{WKT_PREFIX}{wkt}|"
-        keys = (MODEL_TYPE, 0, 1, USER_DEFINED, CITATION, ASCII_TAG, len(text.encode()), 0)
+        coded = CODED.fullmatch(wkt.strip())
+        # A datum shift may be the user's own, which the code would not carry.
+        if coded and int(coded[2]) < USER_DEFINED and "TOWGS84" not in wkt:
+            return cls.from_epsg(int(coded[2]), geographic=coded[1] == "GEOG")
+        text = f"{WKT_PREFIX}{wkt}|".encode().decode("latin-1")
+        keys = (MODEL_TYPE, 0, 1, USER_DEFINED, CITATION, ASCII_TAG, len(text), 0)
         return cls((1, 1, 0, 2, *keys), text=text)
 
     @classmethod
-    def from_epsg(cls, code: int) -> "Geo":
-        """GeoTIFF asks which kind of system it is. EPSG numbers geographic ones from 4000."""
-        model, key = (2, GEOGRAPHIC_CRS) if 4000 <= code < 5000 else (1, PROJECTED_CRS)
+    def from_epsg(cls, code: int, *, geographic: bool | None = None) -> "Geo":
+        """GeoTIFF asks which kind of system it is. Most geographic ones are numbered from 4000."""
+        if geographic is None:
+            geographic = 4000 <= code < 5000
+        model, key = (2, GEOGRAPHIC_CRS) if geographic else (1, PROJECTED_CRS)
         return cls((1, 1, 0, 2, MODEL_TYPE, 0, 1, model, key, 0, 1, code))
 
     def _key(self, code: int) -> int | None:
@@ -50,7 +63,8 @@ class Geo:
 
     @property
     def wkt(self) -> str | None:
-        return self.text.partition(WKT_PREFIX)[2].partition("|")[0] or None
+        text = self.text.partition(WKT_PREFIX)[2].partition("|")[0]
+        return text.encode("latin-1", "replace").decode(errors="replace") or None
 
     @property
     def _centre(self) -> float:
@@ -76,8 +90,23 @@ class Geo:
         if b or d or e > 0:
             matrix = (a, b, 0, c, d, e, 0, f, *(self.matrix[8:] or (0,) * 7 + (1,)))
             return replace(self, scale=(), tiepoints=(), matrix=matrix)
-        depth, height = (self.scale[2], self.tiepoints[5]) if self.scale else (0, 0)
+        depth, height = (
+            (self.scale[2], self.tiepoints[5]) if self.scale and self.tiepoints else (0, 0)
+        )
         return replace(self, scale=(a, -e, depth), tiepoints=(0, 0, 0, c, f, height), matrix=())
+
+    def tied(self, points: Sequence[float]) -> "Geo":
+        """Placed by control points, whose pixels count from the first one's corner."""
+        moved = np.reshape(points, (-1, 6)) - [self._centre, self._centre, 0, 0, 0, 0]
+        return replace(self, scale=(), tiepoints=tuple(moved.ravel().tolist()), matrix=())
+
+    def in_system(self, system: "Geo") -> "Geo":
+        """The same coordinates, in the reference system of `system`."""
+        geo = replace(system, rpc=self.rpc)
+        if self.transform:
+            return geo.placed(self.transform)
+        corner = [self._centre, self._centre, 0, 0, 0, 0]
+        return geo.tied((np.reshape(self.tiepoints, (-1, 6)) + corner).ravel().tolist())
 
     def resampled(self, rows: Grid, columns: Grid) -> "Geo":
         origin = np.array([columns.origin, rows.origin], float)

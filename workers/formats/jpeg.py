@@ -1,5 +1,7 @@
 """JPEG, through Pillow, which unlike imagecodecs reports a truncated file."""
 
+import zlib
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import IO, Any, ClassVar
@@ -10,13 +12,14 @@ from PIL import JpegImagePlugin
 
 from haloband.planner.image import Array
 from haloband.planner.options import Options
-from haloband.workers.formats.photos import PhotoTarget, open_photo
-from haloband.workers.formats.places import Place
-from haloband.workers.formats.stored import Stored
+from haloband.workers.formats.photos import PhotoTarget, open_photo, with_sides
+from haloband.workers.formats.places import Blob, Place
+from haloband.workers.formats.stored import Index, Stored
 from haloband.workers.formats.target import Request
 
 MODES = {"L": ("gray", 1), "RGB": ("rgb", 3), "CMYK": ("cmyk", 4)}
 QUALITY = 95
+IMAGE_END, ZLIB_START = b"\xff\xd9", b"\x78"
 
 
 def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
@@ -29,7 +32,25 @@ def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
 
     stored = open_photo(blob, photo, *MODES[photo.mode], np.dtype(np.uint8), decode)
     # Pillow's own pixels, the blocks that it exports, and those joined.
-    return replace(stored, codec="jpeg", copies=3.4)
+    stored = replace(stored, codec="jpeg", copies=3.4, mask=_appended_mask(blob, stored.shape))
+    return with_sides(stored, place, options, stack)
+
+
+def _appended_mask(blob: Blob, shape: tuple[int, ...]) -> Callable[[Index], Array] | None:
+    """GDAL follows the image with a deflated bit for each pixel, and then the image's size."""
+    end = int.from_bytes(next(blob.read([(blob.size - 4, 4)])), "little")
+    if not 2 < end < blob.size - 4 or next(blob.read([(end - 2, 3)])) != IMAGE_END + ZLIB_START:
+        return None
+    count = shape[0] * shape[1]
+
+    def missing(index: Index) -> Array:
+        packed = next(blob.read([(end, blob.size - 4 - end)]))
+        bits = np.frombuffer(zlib.decompressobj().decompress(packed, -(-count // 8)), np.uint8)
+        valid = np.unpackbits(bits, bitorder="little")[:count]
+        holes: Array = valid.reshape(*shape[:2], *[1] * len(shape[2:]))[index[:2]] == 0
+        return holes
+
+    return missing
 
 
 class JpegTarget(PhotoTarget):

@@ -31,11 +31,15 @@ class Channel:
     window: Mapping[str, float] | None = None
     """The values to show as darkest and brightest: `start` and `end`."""
     notes: Mapping[str, str] = field(default_factory=dict)
+    role: str | None = None
+    """GDAL's colour interpretation, such as `Blue` or `NIR`."""
 
 
 @dataclass(frozen=True)
 class Meaning:
     geo: Geo | None = None
+    placed_beside: str | None = None
+    """The address of the image, if `geo` is held only by its side files."""
     header: str | None = None
     """FITS cards, the world coordinate system among them."""
     scales: Mapping[str, Scale] = field(default_factory=dict)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.lib import format as npy
 
+from haloband.planner.image import Image
 from haloband.planner.options import Options
 from haloband.workers.formats.places import Place
 from haloband.workers.formats.raw import RawTarget, open_raw
@@ -36,11 +37,15 @@ def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
     )
 
 
-def make_target(request: Request) -> RawTarget:
-    request.codec({"none": range(0)})
-    image, header = request.image, io.BytesIO()
+def header_for(image: Image) -> bytes:
+    header = io.BytesIO()
     fields = {"descr": image.dtype.str, "fortran_order": False, "shape": image.shape}
     npy.write_array_header_1_0(header, fields)
+    return header.getvalue()
+
+
+def make_target(request: Request) -> RawTarget:
+    request.codec({"none": range(0)})
     target = RawTarget(request)
-    target.header = header.getvalue()
+    target.header = header_for(request.image)
     return target

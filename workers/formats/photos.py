@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import IO, Any, ClassVar
 
@@ -10,8 +11,12 @@ import numpy as np
 from PIL import Image as Pillow
 
 from haloband.planner.image import Array
+from haloband.planner.options import Options
+from haloband.workers.formats.gdal.names import side_files
+from haloband.workers.formats.gdal.sides import Sides
+from haloband.workers.formats.geo import Geo
 from haloband.workers.formats.meaning import Meaning
-from haloband.workers.formats.places import Blob, sync
+from haloband.workers.formats.places import Blob, Place, sync
 from haloband.workers.formats.raw import RawTarget
 from haloband.workers.formats.stored import Stored
 from haloband.workers.formats.target import Request
@@ -56,6 +61,24 @@ def open_photo(
     )
 
 
+def with_sides(stored: Stored, place: Place, options: Options, stack: ExitStack) -> Stored:
+    """`stored` with what its side files say."""
+    sides, axes = Sides(side_files(place)), stored.axes or ""
+    items, geo = sides.notes.items, sides.placed(None)
+    channels = math.prod(stored.shape[2:])
+    meaning = replace(stored.meaning, geo=geo, placed_beside=place.address if geo else None)
+    stored = replace(
+        stored,
+        meaning=meaning if stored.palette is not None else items.meaning(meaning, channels),
+        scaling=items.scaling(channels),
+        # A place on the ground refers to rows as they are stored.
+        orientation=1 if geo else stored.orientation,
+    )
+    if options.nodata == "none":
+        return stored
+    return items.marked(sides.masked(stored, axes, stack), axes)
+
+
 class PhotoTarget(RawTarget):
     """Strips gather uncompressed, and are encoded when the last has come."""
 
@@ -81,6 +104,12 @@ class PhotoTarget(RawTarget):
             )
         if max(image.height, image.width) > self.largest:
             raise request.refusal(f"it holds up to {self.largest} pixels a side; write TIFF")
+        if request.meaning.placed_beside == request.place.address:
+            world = Sides(side_files(request.place)).world()
+            if not world or request.meaning.geo != Geo().placed(world):
+                raise request.refusal(
+                    "the image would lose its place on the ground; write elsewhere, or TIFF"
+                )
         self.axes = "YXC" if image.channels > 1 else "YX"
         self.storage = replace(self.storage, resident=math.ceil(self.copies * image.nbytes))
 

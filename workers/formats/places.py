@@ -94,6 +94,19 @@ class Place(ABC):
         """The same from any working folder."""
         return str(self)
 
+    @property
+    def named(self) -> str:
+        """As `address`, but a link stays a link, since side files lie beside that."""
+        return self.aliases()[0].address
+
+    def aliases(self) -> list["Place"]:
+        """Any link that this was named by, and then this by its own name."""
+        return [self]
+
+    @abstractmethod
+    def present(self, places: Sequence["Place"]) -> list["Place"]:
+        """Those of `places`, which lie in the same kind of storage, that are files."""
+
     @abstractmethod
     def stamps(self) -> Iterator[Stamp]:
         """Of this file, or of every file under this folder, in any order."""
@@ -126,7 +139,10 @@ def locate(location: Location) -> Place:
     if scheme is None:
         if not text or "\0" in text:
             raise RefusedError(f"{text!r} is not a file name")
-        return LocalPlace(Path(os.path.realpath(Path(text).expanduser())), text)
+        path = Path(text).expanduser()
+        is_link = os.path.islink(path)  # noqa: PTH114
+        link = Path(os.path.realpath(path.parent), path.name) if is_link else None
+        return LocalPlace(Path(os.path.realpath(path)), text, link)
     if scheme[1] != "s3":
         raise RefusedError(f"{scheme[0]} URLs are not supported: use a path or an s3:// URL")
     try:
@@ -143,7 +159,7 @@ def missing_extra(extra: str, subject: str) -> RefusedError:
 def check_confined(path: Path, root: Path) -> None:
     """Refuses a file or store that is outside `root`, or holds a link that leads outside.
 
-    Readers follow no other reference to a file, so this covers all that reading `path` opens.
+    Readers follow no reference to a file, so this covers all that they open but side files.
     """
     root = root.resolve()
     seen: set[Path] = set()
@@ -199,6 +215,8 @@ class LocalPlace(Place):
     path: Path
     """Absolute, with links resolved."""
     given: str = field(default="", compare=False)
+    link: Path | None = field(default=None, compare=False)
+    """If `given` names one."""
 
     def __str__(self) -> str:
         return self.given or str(self.path)
@@ -231,6 +249,13 @@ class LocalPlace(Place):
     @property
     def address(self) -> str:
         return str(self.path)
+
+    def aliases(self) -> list[Place]:
+        return [LocalPlace(path) for path in (self.link, self.path) if path]
+
+    def present(self, places: Sequence[Place]) -> list[Place]:
+        # Unlike `Path.is_file`, this does not raise for a name that is too long.
+        return [place for place in places if os.path.isfile(place.address)]  # noqa: PTH113
 
     def stamps(self) -> Iterator[Stamp]:
         pending, seen = [("", str(self.path))], set()

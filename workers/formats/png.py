@@ -16,15 +16,16 @@ from PIL import PngImagePlugin
 
 from haloband.planner.image import Array
 from haloband.planner.options import Options
-from haloband.workers.formats.photos import PhotoTarget, open_photo
-from haloband.workers.formats.places import Place
+from haloband.workers.formats.photos import PhotoTarget, open_photo, with_sides
+from haloband.workers.formats.places import Blob, Place
 from haloband.workers.formats.stored import Stored
 from haloband.workers.formats.target import Request
 
 HEADER_END = 33
 """The signature and the IHDR chunk, whose bit depth and colour type start at `DEPTH`."""
 DEPTH = 24
-CHANNELS = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
+GRAY, RGB, PALETTE = 0, 2, 3
+CHANNELS = {GRAY: 1, RGB: 3, 4: 2, 6: 4}
 INCH = 0.0254
 
 # libpng remarks on files that it reads well, such as every interlaced one.
@@ -40,10 +41,12 @@ def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
     blob.stream.seek(-min(blob.size, 1 << 16), os.SEEK_END)
     if b"IEND" not in blob.stream.read():
         raise ValueError("it has no end marker, so it is truncated or corrupt")
+    if kind == PALETTE:
+        return with_sides(_indexed(blob, photo), place, options, stack)
     key = photo.info.get("transparency")
     # The decoder adds alpha for a transparent value. In grey, that value is the file's nodata.
-    keyed = key is not None and kind == 0
-    channels = CHANNELS[kind] + (key is not None and kind in (2, 3))
+    keyed = key is not None and kind == GRAY
+    channels = CHANNELS[kind] + (key is not None and kind == RGB)
     dtype = np.dtype(np.uint16 if depth == 16 else np.uint8)
 
     def decode() -> Array:
@@ -51,9 +54,38 @@ def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
         return np.ascontiguousarray(pixels[..., 0]) if keyed else pixels
 
     stored = open_photo(blob, photo, "rgb" if channels > 2 else "gray", channels, dtype, decode)
-    # The decoder also stretches greys of under 8 bits to 255, as Pillow does the key of 1 bit.
-    nodata = key * {2: 85, 4: 17}.get(depth, 1) if keyed and key is not None else None
-    return replace(stored, codec="deflate", nodata=nodata, copies=1 + 2 * keyed)
+    nodata = min(key, 2**depth - 1) if keyed and key is not None else None
+    stored = replace(stored, codec="deflate", nodata=nodata, copies=1 + 2 * keyed)
+    stored = with_sides(stored, place, options, stack)
+    # The decoder also stretches greys of under 8 bits to 255.
+    stretch = max(255 // (2**depth - 1), 1)
+    return replace(stored, nodata=stored.nodata and stored.nodata * stretch)
+
+
+def _indexed(blob: Blob, photo: PngImagePlugin.PngImageFile) -> Stored:
+    """Numbers and their palette, since a side file's nodata is one of the numbers."""
+
+    def decode() -> Array:
+        blob.stream.seek(0)
+        return np.asarray(PngImagePlugin.PngImageFile(blob.stream))
+
+    assert photo.palette
+    colors = np.frombuffer(bytes(photo.palette.palette), np.uint8).reshape(-1, 3)
+    palette = np.full((256, 4), (0, 0, 0, 255), np.uint8)
+    palette[: len(colors), :3] = colors
+    key = photo.info.get("transparency")
+    if isinstance(key, bytes):
+        palette[: len(key), 3] = list(key)
+    elif key is not None:
+        palette[key, 3] = 0
+    stored = open_photo(blob, photo, "rgb", 1, np.dtype(np.uint8), decode)
+    return replace(
+        stored,
+        codec="deflate",
+        copies=3,
+        palette=palette[:, :3].copy() if key is None else palette,
+        meaning=replace(stored.meaning, alpha=None if key is None else 3),
+    )
 
 
 class PngTarget(PhotoTarget):

@@ -1,16 +1,18 @@
 """S3-compatible storage, set up by the standard `AWS_*` environment variables."""
 
 import io
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any, ClassVar
 
 import obstore
-from obstore.exceptions import AlreadyExistsError
+from obstore.exceptions import AlreadyExistsError, PermissionDeniedError
 from obstore.store import S3Store
 
 from haloband.planner.errors import RefusedError
@@ -176,6 +178,16 @@ class BucketPlace(Place):
 
     def holds(self, other: Place) -> bool:
         return isinstance(other, BucketPlace) and str(other).startswith(f"{self}/")
+
+    def present(self, places: Sequence[Place]) -> list[Place]:
+        def is_file(place: Place) -> bool:
+            # To a caller who may not list a bucket, a missing key is forbidden.
+            with suppress(PermissionDeniedError):
+                return place.is_file()
+            return False
+
+        with ThreadPoolExecutor(4 * REQUESTS) as pool:
+            return list(itertools.compress(places, pool.map(is_file, places)))
 
     def stamps(self) -> Iterator[Stamp]:
         store = connect(self.bucket)

@@ -12,12 +12,11 @@ from pathlib import Path
 
 from haloband.planner.errors import JobError, RefusedError
 from haloband.planner.memory import describe_bytes
+from haloband.workers.formats.gdal.names import remove_private
 from haloband.workers.formats.places import LocalPlace, Place
 
 ZARR_MARKS = {"zarr.json", ".zarray", ".zgroup"}
 ZARR_FILES = re.compile(r"zarr\.json|\..*|(c\.)?\d+(\.\d+)*")
-SIDECARS = (".aux.xml", ".ovr", ".msk")
-"""GDAL prefers the statistics, overviews and masks in these to a file's own."""
 
 
 @dataclass(frozen=True)
@@ -113,9 +112,7 @@ class Staging:
             target.take(result)
         else:
             self._swap()
-        if replaces and isinstance(target, LocalPlace):
-            for suffix in SIDECARS:
-                Path(f"{target.path}{suffix}").unlink(missing_ok=True)
+        remove_private(target)
         self.discard()
 
     def _swap(self) -> None:

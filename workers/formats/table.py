@@ -2,12 +2,13 @@
 
 import importlib
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from haloband.planner.errors import RefusedError
 from haloband.planner.options import Options
+from haloband.workers.formats.gdal.names import Side, side_files
 from haloband.workers.formats.places import Place, missing_extra
 from haloband.workers.formats.stored import Stored
 from haloband.workers.formats.target import FileTarget, Request
@@ -24,6 +25,8 @@ class Format:
     """The target's options that it takes, beside `compression`."""
     extra: str = ""
     integers_only: bool = False
+    sides: bool = False
+    """Whether GDAL's side files are read."""
 
     def _load(self) -> Any:
         try:
@@ -52,7 +55,7 @@ SHARDED = (*TILED, "shards")
 
 FORMATS = {
     "npy": Format("npy", (".npy",), (b"\x93NUMPY",)),
-    "tiff": Format("tiff", (".tif", ".tiff", ".btf"), TIFF_SIGNATURES, PYRAMIDS, TILED),
+    "tiff": Format("tiff", (".tif", ".tiff", ".btf"), TIFF_SIGNATURES, PYRAMIDS, TILED, sides=True),
     "cog": Format("tiff", (".cog", ".cog.tif", ".cog.tiff"), options=TILED),
     "ome-tiff": Format("tiff", (".ome.tif", ".ome.tiff", ".ome.btf"), options=TILED),
     "imagej": Format("tiff"),
@@ -61,8 +64,8 @@ FORMATS = {
     "zarr3": Format("zarr", options=SHARDED),
     "ome-zarr": Format("zarr", (".ome.zarr",), options=SHARDED),
     "fits": Format("fits", (".fits", ".fit", ".fts", ".fz"), FITS_STARTS, ("hdu",), extra="fits"),
-    "png": Format("png", (".png",), (b"\x89PNG",), integers_only=True),
-    "jpeg": Format("jpeg", (".jpg", ".jpeg"), (b"\xff\xd8\xff",), integers_only=True),
+    "png": Format("png", (".png",), (b"\x89PNG",), integers_only=True, sides=True),
+    "jpeg": Format("jpeg", (".jpg", ".jpeg"), (b"\xff\xd8\xff",), integers_only=True, sides=True),
 }
 ALIASES = {"tif": "tiff", "geotiff": "tiff", "jpg": "jpeg"}
 
@@ -85,6 +88,15 @@ def identify(place: Place) -> str:
     raise ValueError(
         f"it is not an image in a known format ({readable})" if start else "it is empty"
     )
+
+
+def sides_read(place: Place) -> dict[Side, Place]:
+    """The side files that are read with the source at `place`."""
+    found = side_files(place)
+    with suppress(ValueError):
+        if found and FORMATS[identify(place)].sides:
+            return found
+    return {}
 
 
 def target_format(place: Place, options: Options) -> str:

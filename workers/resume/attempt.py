@@ -23,6 +23,7 @@ from haloband.workers.resume.claims import BusyError, await_writers, claimed
 from haloband.workers.resume.journal import Entry, Journal, written
 from haloband.workers.resume.log import Log
 from haloband.workers.resume.recorder import Recorder
+from haloband.workers.resume.sides import with_sides
 
 VERSION = 1
 """Of the record. One of another version is ignored, and the job starts again."""
@@ -37,7 +38,7 @@ class Attempt:
 
     def __init__(self, source: Place, targets: Sequence[FileTarget], key: str) -> None:
         """`targets` are those of the result and of its overviews."""
-        self._source, self._targets, self._key = source, targets, key
+        self._source, self._targets, self._key = source, targets, with_sides(key, source)
         self._staging = staging = targets[0].staging
         self._is_local = isinstance(staging.folder, LocalPlace)
         self._fence = staging.path(MARK) if self._is_local else None

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import os
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from haloband.planner.errors import JobError
+from haloband.workers.formats.faults import explained
 from haloband.workers.formats.places import LocalPlace, Place
 from haloband.workers.resume.key import stamp_of
 
@@ -40,11 +42,11 @@ class Receipt:
 
     def write(self, result: Place) -> None:
         """`result` is the target, or what is about to be renamed to it."""
-        if isinstance(self.place, LocalPlace):
-            with suppress(FileExistsError):
-                self.place.path.parent.mkdir()
-        self.place.remove()
-        self.place.create(self._text(result))
+        with explained(JobError, "write", self.place):
+            if isinstance(self.place, LocalPlace):
+                self.place.path.parent.mkdir(exist_ok=True)
+            self.place.remove()
+            self.place.create(self._text(result))
 
     def _text(self, result: Place) -> bytes:
         fields = {"version": VERSION, "key": self.key, "result": stamp_of(result, moved=True)}

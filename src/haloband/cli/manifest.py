@@ -14,7 +14,9 @@ from haloband.planner.errors import HalobandError, RefusedError
 from haloband.planner.options import Options, parse_options
 from haloband.workers.batch import Entry, Result, Treatment
 from haloband.workers.formats.faults import explained
-from haloband.workers.formats.places import locate
+from haloband.workers.formats.gdal.names import attendants
+from haloband.workers.formats.places import Place, locate
+from haloband.workers.formats.staging import ZARR_MARKS
 
 STEM = "{stem}"
 
@@ -63,8 +65,8 @@ class Batch:
                 if same not in known:
                     batch.treatments.append(_treatment(steps, options, flags, path.parent))
                     known[same] = len(batch.treatments) - 1
-                source, target = (_address(name, path.parent) for name in batch.names[-1])
-                batch.entries.append(Entry(number, source, target, known[same]))
+                source, target = (_place(name, path.parent) for name in batch.names[-1])
+                batch.entries.append(Entry(number, source.named, target.address, known[same]))
             except HalobandError as error:
                 batch.refused.append(Result(number, "failed", error=str(error)))
         batch._check_apart()
@@ -84,8 +86,9 @@ class Batch:
         # Run again, a pattern may match the results of the last time.
         results = {locate(made).address for _, made in pairs}
         for source, made in pairs:
-            entry = Entry(len(batch.names), locate(source).address, locate(made).address, 0)
-            if entry.source not in results or entry.source == entry.target:
+            origin = locate(source)
+            entry = Entry(len(batch.names), origin.named, locate(made).address, 0)
+            if origin.address not in results or origin.address == entry.target:
                 batch.names.append((source, made))
                 batch.entries.append(entry)
                 if "://" not in made:
@@ -109,7 +112,7 @@ class Batch:
                     f"written to {self.names[first][1]!r}: give each job its own target"
                 )
         for entry in self.entries:
-            if entry.source in writers:
+            if locate(entry.source).address in writers:
                 raise RefusedError(
                     f"{self.names[entry.number][0]!r} is both a source and a target: "
                     "write elsewhere, or run two batches"
@@ -139,13 +142,13 @@ def _treatment(
         options = options | {"cluster": flags["cluster"]}
     parsed = parse_options(options)
     if parsed.scratch and parsed.scratch != flags.get("scratch"):
-        parsed = parsed.model_copy(update={"scratch": _address(parsed.scratch, folder)})
+        parsed = parsed.model_copy(update={"scratch": _place(parsed.scratch, folder).address})
     return Treatment(read_pipeline(steps, folder).steps, parsed)
 
 
-def _address(name: str, folder: Path) -> str:
+def _place(name: str, folder: Path) -> Place:
     is_relative = name and "://" not in name and not name.startswith("~")
-    return locate(str(folder / name) if is_relative else name).address
+    return locate(str(folder / name) if is_relative else name)
 
 
 def _matches(pattern: str) -> Iterator[tuple[str, Path]]:
@@ -153,11 +156,23 @@ def _matches(pattern: str) -> Iterator[tuple[str, Path]]:
     if "://" in pattern:
         raise RefusedError("a pattern matches local files only: list URLs in a manifest")
     pattern = os.path.expanduser(pattern)  # noqa: PTH111
-    root = next(folder for folder in Path(pattern).parents if not glob.has_magic(str(folder)))
-    found = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+    plain = (folder for folder in Path(pattern).parents if not glob.has_magic(str(folder)))
+    root = next(plain, Path(pattern))
+    found = glob.glob(pattern, recursive=True)  # noqa: PTH207
     if not found:
         raise RefusedError(f"no file matches {pattern!r}")
-    return ((name, Path(name).relative_to(root)) for name in found)
+    return ((name, Path(name).relative_to(root)) for name in sorted(_images(found)))
+
+
+def _images(found: list[str]) -> Iterator[str]:
+    """A wide pattern also matches side files, the parts of stores, and the folders between."""
+    paths = {name: Path(name) for name in found}
+    stores = {path for path in paths.values() if any((path / m).is_file() for m in ZARR_MARKS)}
+    folders = {folder for path in paths.values() for folder in path.parents} - stores
+    sides = {path.parent / name for path in paths.values() for name in attendants(path.name)}
+    for name, path in paths.items():
+        if path not in sides and path not in folders and stores.isdisjoint(path.parents):
+            yield name
 
 
 def _named(target: str, name: Path) -> str:

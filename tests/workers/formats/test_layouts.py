@@ -384,3 +384,16 @@ def test_a_source_is_known_by_its_content(tmp_path):
 def test_strips_take_whole_chunks_of_frames(tmp_path):
     zarr.create_array(tmp_path / "in.zarr", shape=(64, 2048, 2048), chunks=(16, 64, 64), dtype="u1")
     assert hb.plan(tmp_path / "in.zarr", BLUR, axes="ZYX").phases[-1].strip[0] % 16 == 0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout", "cause"),
+    [
+        ("uint32", {"nbits": 24, "endianness": "big"}, "little-endian"),
+        ("float32", {"compress": "lerc", "endianness": "big"}, "little-endian"),
+        ("complex64", {"compress": "deflate", "predictor": 2}, "predictor"),
+    ],
+)
+def test_layouts_that_cannot_be_decoded_are_refused(dtype, layout, cause, tmp_path):
+    with pytest.raises(hb.RefusedError, match=cause):
+        hb.plan(write_geotiff(tmp_path / "in.tif", noise((1, 9, 9), dtype), **layout), COPY)

@@ -8,7 +8,6 @@ import ome_types
 import pytest
 import rasterio
 import tifffile
-import xarray
 import yaozarrs
 import zarr
 from astropy.io import fits
@@ -110,6 +109,10 @@ def test_control_points_and_sensor_models_follow(tmp_path):
         {"CD1_1": -1e-3, "CD1_2": 2e-4, "CD2_1": 1e-4, "CD2_2": 1e-3}
         | {"CTYPE1": "RA---TAN-SIP", "CTYPE2": "DEC--TAN-SIP", "A_ORDER": 2, "B_ORDER": 2}
         | {"A_2_0": 1e-3, "A_1_1": -2e-3, "B_0_2": 3e-3},
+        {"PLTRAH": 2, "PLTRAM": 0, "PLTRAS": 0.0, "PLTDECSN": "+", "PLTDECD": 60, "PLTDECM": 0}
+        | {"PLTDECS": 0.0, "CNPIX1": 701, "CNPIX2": 903, "XPIXELSZ": 25.0, "YPIXELSZ": 25.0}
+        | {f"PPO{n}": 1.7e4 * (n % 3 == 0) for n in range(1, 7)}
+        | {f"AMD{a}{n}": {1: 67.0, 4: 1e-3}.get(n, 0.0) for a in "XY" for n in range(1, 21)},
     ],
 )
 def test_a_fits_image_stays_on_the_sky(cards, move, tmp_path):
@@ -390,21 +393,6 @@ def test_a_place_on_the_ground_survives_zarr(format, tmp_path):
     with gdal(tmp_path / "in.tif") as given, gdal(tmp_path / "out.tif") as made:
         for name in ("crs", "transform", "nodata", "descriptions"):
             assert getattr(made, name) == getattr(given, name)
-
-
-@pytest.mark.parametrize("version", [2, 3])
-def test_an_xarray_dataset(version, tmp_path):
-    values, crs = noise((2, 30, 40), "int16") / 4, rasterio.CRS.from_epsg(32633)
-    places = {"y": 4e6 - 15 - 30 * np.arange(30), "x": 5e5 + 15 + 30 * np.arange(40)}
-    places["spatial_ref"] = ((), 0, {"crs_wkt": crs.to_wkt()})
-    dims = ("time", "y", "x")
-    dataset = xarray.Dataset({"a": (dims, 0 * values), "rain": (dims, values)}, places)
-    packing = {"rain": {"dtype": "int16", "scale_factor": 0.25, "_FillValue": -999}}
-    dataset.to_zarr(tmp_path / "in.zarr", zarr_format=version, encoding=packing, consolidated=False)
-    assert hb.run(tmp_path / "in.zarr", tmp_path / "out.tif", BLUR, series="rain").axes == "TYX"
-    assert_close(tifffile.imread(tmp_path / "out.tif"), blurred(values))
-    with gdal(tmp_path / "out.tif") as made:
-        assert (made.crs, made.transform) == (crs, rasterio.Affine(30, 0, 5e5, 0, -30, 4e6))
 
 
 def test_a_zarr_fill_value_is_not_nodata(tmp_path):

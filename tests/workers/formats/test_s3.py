@@ -236,3 +236,17 @@ def test_an_interrupted_job_resumes_on_actors_until_its_source_changes(
         hb.run(target, tmp_path / "back.npy", [])
         assert np.array_equal(np.load(tmp_path / "back.npy"), blur(later))
         (tmp_path / "back.npy").unlink()
+
+
+def test_side_files_in_a_bucket_that_may_not_be_listed(bucket, server, tmp_path):
+    band = f'<PAMRasterBand band="1"><NoDataValue>{ARRAY[9, 9]}</NoDataValue></PAMRasterBand>'
+    for name in ("in.tif.aux.xml", "out.tif.aux.xml"):
+        (tmp_path / name).write_text(f"<PAMDataset>{band}</PAMDataset>")
+        bucket.put(tmp_path / name)
+    source = bucket.put(write(tmp_path / "in.tif", ARRAY))
+    hb.run(source, bucket / "out.tif", COPY)
+    keys = sorted(bucket.contents())
+    assert keys == ["in.tif", "in.tif.aux.xml", "out.tif"]
+    server.fault = lambda e: e["PATH_INFO"].rpartition("/")[2] not in keys and "403 Forbidden"
+    hb.run(source, tmp_path / "out.npy", COPY)
+    np.testing.assert_array_equal(np.isnan(np.load(tmp_path / "out.npy")), ARRAY[9, 9] == ARRAY)

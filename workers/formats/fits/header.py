@@ -23,6 +23,7 @@ LOOKUP_TABLES = re.compile(
 )
 """These point to distortion tables in other HDUs, which a result does not have."""
 DROPPED = (STORAGE, STATISTICS, LOOKUP_TABLES)
+PLATE_PIXELS = {1: "XPIXELSZ", 2: "YPIXELSZ"}
 SIP_TERM = re.compile(r"([AB])P?_(\d+)_(\d+)")
 
 
@@ -83,6 +84,12 @@ def resampled(text: str, rows: Grid, columns: Grid) -> str:
                 header.setdefault(f"LTM{axis}_{axis}", 1.0)
                 for keyword in {f"LTM{axis}_1", f"LTM{axis}_2"} & set(header):
                     header[keyword] /= steps[axis]
+        for axis, size in PLATE_PIXELS.items():
+            if f"CNPIX{axis}" in header and size in header:
+                # The corner of a Digitized Sky Survey image on its plate, in pixels from zero.
+                corner = header[f"CNPIX{axis}"] + float(grids[axis].origin)
+                header[f"CNPIX{axis}"] = corner / steps[axis]
+                header[size] *= steps[axis]
         for keyword in list(header):
             if term := SIP_TERM.fullmatch(keyword):
                 factor = steps[1] ** int(term[2]) * steps[2] ** int(term[3])

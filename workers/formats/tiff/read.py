@@ -1,33 +1,33 @@
 """Choosing an image in a TIFF file, and saying how its samples are to be understood."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any, cast
 
 import numpy as np
-from tifffile import FILETYPE, PHOTOMETRIC, PLANARCONFIG, TiffFile, TiffPage, TiffPageSeries
+from tifffile import PHOTOMETRIC, PLANARCONFIG, TiffPage, TiffPageSeries
 
-from haloband.planner.image import Array, Image
+from haloband.planner.image import Array
 from haloband.planner.options import Options
-from haloband.planner.recipe import marker
 from haloband.planner.signal import Grid
+from haloband.workers.formats.gdal.items import Items
+from haloband.workers.formats.gdal.names import side_files
+from haloband.workers.formats.gdal.sides import Sides
+from haloband.workers.formats.meaning import Meaning
 from haloband.workers.formats.places import Blob, Place
-from haloband.workers.formats.raw import open_raw
-from haloband.workers.formats.stored import Index, Stored, choose, distinct
+from haloband.workers.formats.stored import Stored, choose
 from haloband.workers.formats.tiff import dialects, tags
 from haloband.workers.formats.tiff.log import watching_for_damage
-from haloband.workers.formats.tiff.segments import JPEG_CODECS, Page, Segments
+from haloband.workers.formats.tiff.masks import is_mask, masked_by_pages
+from haloband.workers.formats.tiff.segments import JPEG_CODECS
+from haloband.workers.formats.tiff.series import axes_of, open_file, open_series
 
 
 def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
     blob = stack.enter_context(closing(place.open()))
     with watching_for_damage():
-        # These settings keep tifffile from opening other files that this one names.
-        flags: dict[str, Any] = {"_multifile": False, "is_mmstack": False, "is_ndtiff": False}
-        file = stack.enter_context(TiffFile(blob.stream, name=place.name, **flags))
-        images = [series for series in file.series if not _is_mask(series)]
+        file = open_file(blob, place.name, stack)
+        images = [series for series in file.series if not is_mask(series)]
         if not images:
             raise ValueError("it holds no image")
         if options.series is None and dialects.names_other_files(file):
@@ -38,7 +38,14 @@ def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
         number = choose("series", options.series, [series.name for series in images])
         series = images[number]
         level = choose("level", options.level, [""] * len(series.levels))
-        stored = _interpreted(file, blob, number, series, series.levels[level])
+        chosen, sides = series.levels[level], Sides({} if number else side_files(place))
+        items = tags.read_items(series.keyframe) | sides.notes.items
+        meaning = tags.read_meaning(series.keyframe)
+        meaning = replace(meaning, geo=sides.placed(meaning.geo))
+        stored, axes = _interpreted(blob, number, series, chosen, meaning, items), axes_of(chosen)
+        if options.nodata != "none":
+            stored = masked_by_pages(stored, axes, file, blob, series.keyframe)
+            stored = items.marked(sides.masked(stored, axes, stack), axes)
     contents = (
         f"series {count} level {depth}: {each.shape} {each.dtype} {image.name}".rstrip()
         for count, image in enumerate(images)
@@ -48,37 +55,21 @@ def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
     return replace(stored, name=name, contents=tuple(contents), others=len(images) > 1)
 
 
-def _is_mask(series: TiffPageSeries) -> bool:
-    return bool(series.keyframe.subfiletype & FILETYPE.MASK)
-
-
-def _open_series(blob: Blob, series: TiffPageSeries, nodata: float | None = None) -> Stored:
-    key, shape = series.keyframe, series.shape
-    if series.transform is not None:
-        raise ValueError(f"its {series.kind} samples are not supported: save it as plain TIFF")
-    if series.dataoffset is not None and series.dtype != bool and not key.is_tiled:
-        return open_raw(
-            blob, series.dataoffset, shape, series.dtype.newbyteorder(key.parent.byteorder)
-        )
-    pages = list(series)
-    if None in pages:
-        raise ValueError("pages that its header lists are missing, so it is truncated or corrupt")
-    fill = marker(Image((1, 1), "YX", series.dtype, nodata))
-    if nodata != nodata and series.dtype.kind in "fc":
-        fill = nodata
-    return Segments(blob, cast(list[Page], pages), shape, fill).stored()
-
-
 def _interpreted(
-    file: TiffFile, blob: Blob, number: int, full: TiffPageSeries, series: TiffPageSeries
+    blob: Blob,
+    number: int,
+    full: TiffPageSeries,
+    series: TiffPageSeries,
+    meaning: Meaning,
+    items: Items,
 ) -> Stored:
-    first, key = full.keyframe, series.keyframe
-    nodata = tags.read_nodata(first)
-    stored = _open_series(blob, series, nodata)
-    axes = _axes(series)
+    first, key, axes = full.keyframe, series.keyframe, axes_of(series)
     channels = series.shape[axes.index("C")] if "C" in axes else 1
-    meaning, scaling = tags.read_meaning(first, channels)
-    meaning = dialects.read_meaning(file, number, meaning, channels)
+    nodata = tags.read_nodata(first)
+    stored = open_series(blob, series, items.nodata(nodata, 1)[0])
+    meaning = dialects.read_meaning(
+        first.parent, number, items.meaning(meaning, channels), channels
+    )
     rows = Grid(spacing=Fraction(first.imagelength, key.imagelength))
     meaning = meaning.resampled(rows, Grid(spacing=Fraction(first.imagewidth, key.imagewidth)))
     # In microscopy a palette only tints intensities for display.
@@ -89,7 +80,7 @@ def _interpreted(
     meaning = replace(
         meaning,
         color=color,
-        alpha=channels - len(extras) + extras.index(kind) if kind else None,
+        alpha=channels - len(extras) + extras.index(kind) if kind else meaning.alpha,
         premultiplied=kind == 1,
         channels=() if palette is not None else meaning.channels,
     )
@@ -105,20 +96,12 @@ def _interpreted(
         meaning=meaning,
         nodata=nodata,
         nan_is_missing=meaning.geo is not None,
-        mask=_mask(file, blob, series),
         white=white,
         palette=palette,
-        scaling=scaling,
+        scaling=items.scaling(channels),
         # A place on the ground refers to rows as they are stored.
         orientation=int(orientation) if orientation in range(1, 9) and not meaning.geo else 1,
     )
-
-
-def _axes(series: TiffPageSeries) -> str:
-    axes = series.axes.upper()
-    if "S" in axes and ("C" not in axes or series.shape[axes.index("S")] > 1):
-        axes = axes.replace("C", "Q").replace("S", "C")
-    return distinct(axes)
 
 
 def _is_unclear(series: TiffPageSeries) -> bool:
@@ -149,19 +132,3 @@ def _color(key: TiffPage, palette: Array | None) -> str:
     if kind == PHOTOMETRIC.RGB and key.samplesperpixel >= 3:
         return "rgb"
     return "cmyk" if kind == PHOTOMETRIC.SEPARATED and key.samplesperpixel >= 4 else "gray"
-
-
-def _mask(file: TiffFile, blob: Blob, series: TiffPageSeries) -> Callable[[Index], Array] | None:
-    size = (series.keyframe.imagelength, series.keyframe.imagewidth)
-    masks = (level for each in file.series if _is_mask(each) for level in each.levels)
-    mask = next((level for level in masks if level.shape == size), None)
-    if mask is None:
-        return None
-    read = _open_series(blob, mask).read
-
-    def missing(index: Index) -> Array:
-        valid = read(tuple(index[series.axes.index(name)] for name in "YX"))
-        holes: Array = valid == 0
-        return holes[tuple(slice(None) if name in "YX" else None for name in series.axes)]
-
-    return missing

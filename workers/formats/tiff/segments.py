@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -19,6 +20,20 @@ BEST_RATIO = {1: 1, 5: 4096, 8: 1032, 32773: 128, 32946: 1032}
 """By codec, the most bytes that one stored byte can stand for."""
 
 
+def _decodable_type(key: TiffPage) -> np.dtype[Any]:
+    """Refuses layouts that the codecs fail on, or decode to other numbers."""
+    if key.dtype is None:
+        raise ValueError(f"its {key.bitspersample}-bit samples are not supported")
+    if key.compression not in TIFF.DECOMPRESSORS:
+        raise ValueError(f"its compression, {key.compression!r}, is not supported")
+    if key.dtype.kind == "c" and key.predictor > 1:
+        raise ValueError("complex samples under a predictor are not supported: save it with none")
+    odd = key.compression == COMPRESSION.LERC if key.dtype.kind == "f" else key.bitspersample == 24
+    if odd and key.parent.byteorder == ">":
+        raise ValueError("its samples cannot be decoded as big-endian: save it as little-endian")
+    return key.dtype
+
+
 class Segments:
     """`pages` as one array of `shape`, whose last axes are those of a page."""
 
@@ -27,12 +42,9 @@ class Segments:
     ) -> None:
         key = pages[0].keyframe
         assert key is not None
-        if key.dtype is None:
-            raise ValueError(f"its {key.bitspersample}-bit samples are not supported")
-        if key.compression not in TIFF.DECOMPRESSORS:
-            raise ValueError(f"its compression, {key.compression!r}, is not supported")
+        self._dtype = _decodable_type(key)
         self._blob, self._pages, self._key, self._fill = blob, pages, key, fill or 0
-        self._shape, self._dtype = shape, key.dtype
+        self._shape = shape
         # A page is (planes, depth, rows, columns, samples).
         tile = (key.tiledepth, key.tilelength, key.tilewidth)
         size = tile if key.is_tiled else (1, key.rowsperstrip, key.imagewidth)

@@ -61,6 +61,11 @@ def _codecs(array: "zarr.Array[Any]") -> list[str]:
     return [codec.to_dict()["name"] for codec in codecs]
 
 
+def _is_behind_broken_link(path: Path) -> bool:
+    nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    return not nearest.exists()
+
+
 class ChunkFiles:
     """An array whose chunks are local files of samples in C order, compressed once at most."""
 
@@ -96,7 +101,7 @@ class ChunkFiles:
             try:
                 data = path.read_bytes()
             except FileNotFoundError:
-                if path.is_symlink():
+                if _is_behind_broken_link(path):
                     raise ValueError(f"its chunk {cell} is a link that leads nowhere") from None
                 out[part] = self._fill
                 continue

@@ -23,6 +23,8 @@ CONSUMED = {
 def read_nodata(attributes: Mapping[str, Any]) -> float | None:
     """An array's `fill_value` only says what unwritten chunks hold."""
     value = next((attributes[name] for name in NODATA if attributes.get(name) is not None), None)
+    if isinstance(value, list) and len(value) == 1:
+        (value,) = value
     if isinstance(value, str) and value.endswith("="):
         # As xarray writes a float in version 3.
         return float(struct.unpack("<d", base64.b64decode(value))[0])
