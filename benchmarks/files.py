@@ -20,6 +20,8 @@ SIDE, CHUNK, SIGMA, RADIUS = 16384, 512, 2, 8
 HUGE = (122_880, 131_072)
 """30 GiB of uint16."""
 THREADS = 2
+BLOSC_BLOCK = 512 << 10
+"""The one that haloband writes, which is faster for its peers too. The source has the default."""
 ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
 """A checkout then starts as fast as an installed package, whose bytecode is cached."""
 ZARRS = {"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"}
@@ -40,10 +42,12 @@ def codec_of(path):
     return Path(path).suffixes[0][1:]
 
 
-def new_zarr(path):
+def new_zarr(path, block=BLOSC_BLOCK):
     import zarr
 
-    blosc = zarr.codecs.BloscCodec(cname="zstd", clevel=1, shuffle="shuffle", typesize=2)
+    blosc = zarr.codecs.BloscCodec(
+        cname="zstd", clevel=1, shuffle="shuffle", typesize=2, blocksize=block
+    )
     codec = blosc if codec_of(path) == "blosc" else zarr.codecs.ZstdCodec(level=1)
     return zarr.create_array(
         path, shape=(SIDE, SIDE), chunks=(CHUNK,) * 2, dtype="u2", compressors=codec
@@ -58,7 +62,7 @@ def write_tiff(path, tiles, shape=(SIDE, SIDE), **more):
 
 
 def make_zarr(_, path):
-    array = new_zarr(path)
+    array = new_zarr(path, block=0)
     for y in range(0, SIDE, CHUNK):
         array[y : y + CHUNK] = scene((y, y + CHUNK), (0, SIDE))
 

@@ -174,7 +174,7 @@ def check_confined(path: Path, root: Path) -> None:
                 pending.extend(Path(e) for e in entries if e.is_symlink() or e.is_dir())
 
 
-def sync(paths: Iterable[Path]) -> None:
+def sync(paths: Iterable[Location]) -> None:
     """Waits until these files and folders are on the disk."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)

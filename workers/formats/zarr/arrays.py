@@ -4,11 +4,12 @@ zarr hands every call to its own event loop and pool. For the usual array, whose
 with one compressor, each worker calls the codec itself instead, which is a third faster.
 """
 
+import io
 import math
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,8 @@ DECODERS: dict[str, Callable[..., Any]] = {
     "zstd": lambda data, out: imagecodecs.zstd_decode(data, out=out),
 }
 READ_RATE = 1e9
+BLOSC_BLOCK = 512 << 10
+"""Its own choice, 32KiB, has zstd start afresh so often that it is a third slower."""
 BLOSC_SLACK = 4 << 20
 """How far Blosc's aligned scratch can fragment the heap."""
 
@@ -93,15 +96,20 @@ class ChunkFiles:
             return cls(array, store.root / array.path, codec)
         return None
 
+    def _path(self, cell: tuple[int, ...]) -> str:
+        """As text, since a `Path` for each chunk keeps other threads waiting."""
+        return f"{self._folder}/{self._array.metadata.encode_chunk_key(cell)}"
+
     def read(self, index: Index) -> Array:
         out = buffers.empty(shape_of(index), self._array.dtype)
         chunk = np.empty(self._chunks, self._dtype)
         for cell, inside, part in cells(index, self._chunks):
-            path = self._folder / self._array.metadata.encode_chunk_key(cell)
+            path = self._path(cell)
             try:
-                data = path.read_bytes()
+                with io.FileIO(path) as file:
+                    data = file.readall()
             except FileNotFoundError:
-                if _is_behind_broken_link(path):
+                if _is_behind_broken_link(Path(path)):
                     raise ValueError(f"its chunk {cell} is a link that leads nowhere") from None
                 out[part] = self._fill
                 continue
@@ -114,19 +122,12 @@ class ChunkFiles:
     def write(self, index: Index, pixels: Array, level: int) -> None:
         """`index` holds whole chunks, but for those that the array's edges cut."""
         chunk, encode = np.empty(self._chunks, self._dtype), self._encoder(level)
-        made = Path()
         for cell, inside, part in cells(index, self._chunks):
             if shape_of(inside) != self._chunks:
                 chunk.fill(self._fill)
             chunk[inside] = pixels[part]
             data = encode(chunk)
-            key = Path(self._array.metadata.encode_chunk_key(cell))
-            # A writer that outlives its job must not bring the store's folder back.
-            if key.parent != made:
-                for made in reversed(key.parents[:-1]):
-                    (self._folder / made).mkdir(exist_ok=True)
-            # Not emptied first: a retried strip may be writing the same bytes.
-            descriptor = os.open(self._folder / key, os.O_WRONLY | os.O_CREAT, 0o666)
+            descriptor = self._create(cell)
             try:
                 write_at(descriptor, data, 0)
                 os.ftruncate(descriptor, len(data))
@@ -134,10 +135,20 @@ class ChunkFiles:
             finally:
                 os.close(descriptor)
 
+    def _create(self, cell: tuple[int, ...]) -> int:
+        # Not emptied first: a retried strip may be writing the same bytes.
+        create = partial(os.open, self._path(cell), os.O_WRONLY | os.O_CREAT, 0o666)
+        with suppress(FileNotFoundError):
+            return create()
+        # A writer that outlives its job must not bring the store's folder back.
+        for folder in reversed(Path(self._array.metadata.encode_chunk_key(cell)).parents[:-1]):
+            (self._folder / folder).mkdir(exist_ok=True)
+        return create()
+
     def _encoder(self, level: int) -> Callable[[Array], Any]:
         if self._codec == "blosc":
             # It shuffles by the size of the array's items.
-            settings: Any = {"compressor": "zstd", "shuffle": 1}
+            settings: Any = {"compressor": "zstd", "shuffle": 1, "blocksize": BLOSC_BLOCK}
             return partial(imagecodecs.blosc_encode, level=level, numthreads=1, **settings)
         if self._codec == "none":
             return as_bytes

@@ -17,6 +17,7 @@ from haloband.workers.formats.stored import Index, Stored, cells, long_axes, mic
 from haloband.workers.formats.target import BUFFER_COPIES, FileTarget, Request, Sink
 from haloband.workers.formats.zarr import attributes, ome
 from haloband.workers.formats.zarr.arrays import (
+    BLOSC_BLOCK,
     BLOSC_SLACK,
     ChunkFiles,
     as_stored,
@@ -52,8 +53,9 @@ class ZarrSink(Sink):
         if folder := self._folder:
             written = [self._unsynced.pop() for _ in range(len(self._unsynced))]
             keys = [self._array.metadata.encode_chunk_key(cell) for cell in written]
-            parents = {parent for key in keys for parent in Path(key).parents}
-            sync(folder / str(name) for name in itertools.chain(keys, parents))
+            in_each_folder = {key.rpartition("/")[0]: key for key in keys}.values()
+            parents = {parent for key in in_each_folder for parent in Path(key).parents}
+            sync(f"{folder}/{name}" for name in itertools.chain(keys, parents))
 
     def close(self) -> None:
         self._array.store.close()
@@ -116,7 +118,7 @@ class ZarrTarget(FileTarget):
         level = self.effort
         if self._codec == "none":
             return None
-        blosc: dict[str, Any] = {"cname": "zstd", "clevel": level}
+        blosc: dict[str, Any] = {"cname": "zstd", "clevel": level, "blocksize": BLOSC_BLOCK}
         if self._version == 2:
             if self._codec == "blosc":
                 return {"id": "blosc", "shuffle": 1, **blosc}
