@@ -14,7 +14,6 @@ from haloband.planner.image import Array
 from haloband.planner.options import Options
 from haloband.workers.formats.gdal.names import side_files
 from haloband.workers.formats.gdal.sides import Sides
-from haloband.workers.formats.geo import Geo
 from haloband.workers.formats.meaning import Meaning
 from haloband.workers.formats.places import Blob, Place, sync
 from haloband.workers.formats.raw import RawTarget
@@ -105,8 +104,9 @@ class PhotoTarget(RawTarget):
         if max(image.height, image.width) > self.largest:
             raise request.refusal(f"it holds up to {self.largest} pixels a side; write TIFF")
         if request.meaning.placed_beside == request.place.address:
-            world = Sides(side_files(request.place)).world()
-            if not world or request.meaning.geo != Geo().placed(world):
+            lasting = side_files(request.place)
+            lasting.pop("aux.xml", None)
+            if request.meaning.geo != Sides(lasting).placed(None):
                 raise request.refusal(
                     "the image would lose its place on the ground; write elsewhere, or TIFF"
                 )

@@ -21,6 +21,8 @@ ENCODINGS = {
     "floats": {},
     "packed": {"dtype": "int16", "scale_factor": 0.25, "_FillValue": -999},
     "zero": {"dtype": "uint16", "scale_factor": 0.25, "add_offset": -30, "_FillValue": 0},
+    "unsigned": {"dtype": "int16", "_Unsigned": "true", "_FillValue": -1}
+    | {"scale_factor": 1 / 64, "add_offset": -30},
 }
 
 
@@ -37,6 +39,8 @@ def write_dataset(path, version=3, encoding="floats"):
         "rain": (("time", "y", "x"), RAIN, {"grid_mapping": "crs"}),
     }
     encodings = {"rain": ENCODINGS[encoding]}
+    if encoding == "packed":
+        encodings["x"] = {"dtype": "int16", "scale_factor": 15, "add_offset": 5e5, "_FillValue": -1}
     xarray.Dataset(arrays, places).to_zarr(path, zarr_format=version, encoding=encodings)
     return path
 

@@ -250,3 +250,12 @@ def test_side_files_in_a_bucket_that_may_not_be_listed(bucket, server, tmp_path)
     server.fault = lambda e: e["PATH_INFO"].rpartition("/")[2] not in keys and "403 Forbidden"
     hb.run(source, tmp_path / "out.npy", COPY)
     np.testing.assert_array_equal(np.isnan(np.load(tmp_path / "out.npy")), ARRAY[9, 9] == ARRAY)
+
+
+@pytest.mark.parametrize("suffix", [".tif", ".zarr"])
+def test_keys_with_marks_that_urls_escape(suffix, bucket, tmp_path):
+    source = bucket.put(write(tmp_path / f"in 100% [é]#1+2{suffix}", ARRAY))
+    for _ in range(2):
+        hb.run(source, bucket / (name := f"out 100% [é]#1+2{suffix}"), BLUR, overwrite=True)
+    assert {key.partition("/")[0] for key in bucket.contents()} == {source.rpartition("/")[2], name}
+    np.testing.assert_array_equal(bucket.read(name, tmp_path), BLUR(ARRAY))

@@ -28,6 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Use `@` matmul:PendingDeprecatio
 PLANES = noise((3, 30, 41))
 VALID = noise((30, 41), bool, seed=1)
 TURNED = rasterio.Affine(30, 4, 5e5, -3, -20, 4e6)
+UTM = rasterio.CRS.from_epsg(32633)
 WORLD = "30\n-3\n4\n-20\n500017\n3999988.5\n"
 DRIVERS = {"in.tif": "GTiff", "in.png": "PNG", "in.jpg": "JPEG"}
 
@@ -153,8 +154,10 @@ def test_notes_come_before_tags_and_tags_before_a_world_file(kind, text, tmp_pat
 )
 def test_world_files(name, world, text, tmp_path):
     (tmp_path / world).write_bytes(text.encode())
+    (tmp_path / world).with_suffix(".prj").write_text(UTM.to_wkt(version="WKT1_ESRI"))
     hb.run(photo(name), "out.tif", COPY, region="10:,20:")
     with gdal("out.tif") as made:
+        assert made.crs == UTM
         assert made.transform == TURNED * rasterio.Affine.translation(20, 10)
 
 
@@ -166,7 +169,7 @@ def test_control_points_and_sensor_models(settings):
     write_geotiff("full.tif", PLANES, transform=None, gcps=points, rpcs=model)
     hb.run(translated("in.tif", **settings), "out.tif", COPY)
     with gdal("out.tif") as made:
-        assert (made.rpcs, made.gcps[1]) == (model, rasterio.CRS.from_epsg(32633))
+        assert (made.rpcs, made.gcps[1]) == (model, UTM)
         found, given = (
             [(p.row, p.col, p.x, p.y, p.z) for p in ps] for ps in (made.gcps[0], points)
         )

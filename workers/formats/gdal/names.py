@@ -5,25 +5,26 @@ from typing import Literal
 
 from haloband.workers.formats.places import Place
 
-Side = Literal["aux.xml", "msk", "wld", "rpb"]
-"""GDAL's notes, a mask, a world file, and a sensor model."""
+Side = Literal["aux.xml", "msk", "wld", "prj", "rpb"]
+"""GDAL's notes, a mask, a world file and its reference system, and a sensor model."""
 PRIVATE = (".aux.xml", ".ovr", ".msk", ".msk.ovr")
 """These follow an image's whole name, so they describe no other image."""
 
 
 def side_names(image: str) -> dict[Side, list[str]]:
     """What each side file of an image may be called, most preferred first."""
-    name = PurePosixPath(image)
-    stem, ending = name.stem, name.suffix[1:].lower()
+    stem, ending = PurePosixPath(image).stem, PurePosixPath(image).suffix[1:].lower()
     worlds = [f".{ending[0]}{ending[-1]}w", f".{ending}w"] if len(ending) > 1 else []
 
     def either_case(*endings: str) -> list[str]:
-        return [stem + each for ending in endings for each in (ending, ending.upper())]
+        names = (stem + each for ending in endings for each in (ending, ending.upper()))
+        return [name for name in names if name.lower() != image.lower()]
 
     return {
         "aux.xml": [f"{image}.aux.xml"],
         "msk": [f"{image}.msk"],
         "wld": either_case(*worlds, ".wld"),
+        "prj": either_case(".prj"),
         "rpb": either_case(".rpb", "_rpc.txt"),
     }
 
@@ -31,8 +32,7 @@ def side_names(image: str) -> dict[Side, list[str]]:
 def attendants(image: str) -> set[str]:
     """The names of all that GDAL and its kin may keep beside an image."""
     sides = (name for names in side_names(image).values() for name in names)
-    system = f"{PurePosixPath(image).stem}.prj"
-    return {*sides, *(image + ending for ending in PRIVATE), system} - {image}
+    return {*sides, *(image + ending for ending in PRIVATE)}
 
 
 def side_files(image: Place) -> dict[Side, Place]:
@@ -42,7 +42,6 @@ def side_files(image: Place) -> dict[Side, Place]:
         for alias in image.aliases()
         for side, names in side_names(alias.name).items()
         for name in names
-        if name != alias.name
     }
     return {wanted[place]: place for place in reversed(image.present(list(wanted)))}
 

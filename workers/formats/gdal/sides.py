@@ -33,6 +33,7 @@ RPC_SCALARS = [
 ]
 RPC_POLYNOMIALS = [f"{a}{b}COEF" for a in ("LINE", "SAMP") for b in ("NUM", "DEN")]
 RPC_LENGTH = 92
+WKT = re.compile(r"\w+\s*\[")
 NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 
 
@@ -52,9 +53,6 @@ class Sides:
         self.files = files
         self.notes = self._parsed("aux.xml", _notes) or Notes()
 
-    def world(self) -> Affine | None:
-        return self._parsed("wld", _world)
-
     def placed(self, own: Geo | None) -> Geo | None:
         """`own` is what the image's tags say."""
         geo, notes = own or Geo(), self.notes
@@ -64,8 +62,9 @@ class Sides:
             geo = geo.placed(notes.transform)
         elif notes.tiepoints:
             geo = geo.tied(notes.tiepoints)
-        elif not (geo.transform or geo.tiepoints) and (world := self.world()):
-            geo = geo.placed(world)
+        elif not (geo.transform or geo.tiepoints) and (world := self._parsed("wld", _world)):
+            system = None if geo.keys else self._parsed("prj", _projection)
+            geo = (geo.in_system(system) if system else geo).placed(world)
         rpc = notes.rpc or geo.rpc or self._parsed("rpb", lambda data: _rpc(data.decode("latin-1")))
         geo = replace(geo, rpc=rpc or ())
         return None if geo == Geo() else geo
@@ -141,9 +140,15 @@ def _notes(data: bytes) -> Notes:
 def _system(text: str) -> Geo:
     if code := re.fullmatch(r"EPSG:(\d+)", text, re.IGNORECASE):
         return Geo.from_epsg(int(code[1]))
-    if not re.match(r"\w+\s*\[", text):
+    if not WKT.match(text):
         raise ValueError("its SRS is neither well-known text nor an EPSG code")
     return Geo.from_wkt(text)
+
+
+def _projection(data: bytes) -> Geo | None:
+    """ArcInfo's older form is passed over, as GDAL passes over all of these files."""
+    text = data.decode("utf-8-sig", "replace")
+    return Geo.from_wkt(text) if WKT.match(text) else None
 
 
 def _world(data: bytes) -> Affine:

@@ -14,7 +14,16 @@ OWN = "haloband"
 """Holds what no convention has a place for."""
 NODATA = ("nodata", "_FillValue", "missing_value")
 CONSUMED = {
-    *(OWN, *NODATA, "scale_factor", "add_offset", "_ARRAY_DIMENSIONS", "_CRS"),
+    *(
+        OWN,
+        *NODATA,
+        "scale_factor",
+        "add_offset",
+        "_Unsigned",
+        "dtype",
+        "_ARRAY_DIMENSIONS",
+        "_CRS",
+    ),
     *("actual_range", "valid_range", "valid_min", "valid_max", "coordinates", "grid_mapping"),
 }
 """These are written afresh, no longer hold, or name arrays that a result does not have."""

@@ -13,6 +13,7 @@ from haloband.workers.formats.geo import Affine, Geo
 from haloband.workers.formats.places import LocalPlace, Place, check_confined
 from haloband.workers.formats.stored import Stored
 from haloband.workers.formats.zarr.arrays import as_stored
+from haloband.workers.formats.zarr.attributes import read_scaling
 
 MAX_COORDINATES = 1 << 24
 GROUP_MARKS, ARRAY_MARKS = (".zgroup", "zarr.json"), (".zarray", "zarr.json")
@@ -56,15 +57,15 @@ def _is_own(folder: Place) -> bool:
 
 
 def in_dataset(stored: Stored, array: "zarr.Array[Any]", neighbours: Neighbours) -> Stored:
-    if not stored.axes:
+    if not (axes := stored.axes):
         return stored
-    names = dict(zip(stored.axes, dimensions(array), strict=True))
+    names = dict(zip(axes, dimensions(array), strict=True))
     y, x = neighbours(names["Y"]), neighbours(names["X"])
     fill = array.metadata.fill_value
     # In version 2, a dataset's `_FillValue` is kept nowhere else. Zero is also zarr's default.
     declared = array.metadata.zarr_format == 2 and (fill or y is not None or x is not None)
     if declared and fill is not None and stored.nodata is None and stored.dtype.kind in "iuf":
-        stored = replace(stored, nodata=np.asarray(fill).item())
+        stored = replace(stored, nodata=np.array(fill, array.dtype).view(stored.dtype).item())
     geo = stored.meaning.geo
     if geo and geo.transform:
         return stored
@@ -73,7 +74,7 @@ def in_dataset(stored: Stored, array: "zarr.Array[Any]", neighbours: Neighbours)
     if isinstance(wkt := said.get("crs_wkt") or said.get("spatial_ref"), str):
         geo = Geo.from_wkt(wkt)
     transform = _transform(y, x, said.get("GeoTransform"))
-    if transform and stored.axes.index("Y") < stored.axes.index("X"):
+    if transform and axes.index("Y") < axes.index("X"):
         geo = (geo or Geo()).placed(transform)
     return replace(stored, meaning=replace(stored.meaning, geo=geo))
 
@@ -94,7 +95,8 @@ def _spacing(coordinates: Any) -> tuple[float, float] | None:
     if coordinates.ndim != 1 or not 1 < coordinates.size <= MAX_COORDINATES:
         return None
     held = as_stored(coordinates).read((slice(0, coordinates.size),))
-    centres = held.astype(float)
+    (factor,), (offset,) = read_scaling(coordinates.attrs) or ([1], [0])
+    centres = held.astype(float) * factor + offset
     step = float(centres[-1] - centres[0]) / (len(centres) - 1)
     # In float32, fine steps far from zero are rounded to uneven ones.
     rounding = 2 * float(np.spacing(np.abs(held).max())) * (held.dtype.kind == "f")

@@ -8,6 +8,7 @@ from fractions import Fraction
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
 import zarr
 from zarr.storage import ZipStore
 
@@ -102,12 +103,26 @@ def described(array: Any) -> Stored:
         raise ValueError("a level that its metadata lists is missing")
     found: Any = dict(array.attrs)
     meaning = replace(attributes.read_meaning(found), zarr_format=array.metadata.zarr_format)
-    return replace(
+    stored = replace(
         as_stored(array),
         axes=axes_of(dataset.dimensions(array)),
         meaning=meaning,
         nodata=attributes.read_nodata(found),
         scaling=attributes.read_scaling(found),
+    )
+    return _unsigned(stored) if found.get("_Unsigned") == "true" else stored
+
+
+def _unsigned(stored: Stored) -> Stored:
+    """NetCDF 3 had no unsigned types, and xarray keeps its way of marking them."""
+    if stored.dtype.kind != "i":
+        return stored
+    dtype = np.dtype(stored.dtype.str.replace("i", "u"))
+    return replace(
+        stored,
+        dtype=dtype,
+        read=lambda index: stored.read(index).view(dtype),
+        nodata=stored.nodata and stored.nodata % 256**dtype.itemsize,
     )
 
 
