@@ -19,7 +19,7 @@ from haloband.workers.formats.faults import explained
 from haloband.workers.formats.places import LocalPlace, locate
 from haloband.workers.report import Report
 from haloband.workers.resume.claims import WRITERS_SECONDS, BusyError
-from haloband.workers.resume.finished import Receipt
+from haloband.workers.resume.finished import Receipt, clear_after
 from haloband.workers.resume.key import digest, job_key
 from haloband.workers.resume.sides import with_sides
 from haloband.workers.runner import prepare
@@ -82,16 +82,35 @@ def run_batch(
     tell: Callable[[Result], None],
 ) -> None:
     """Tells of each entry once, one call at a time. Only a fault of the cluster stops the rest."""
-    if not entries:
-        return
+    # Jobs on a GPU take turns, since each is planned to have its memory to itself.
+    large = {
+        entry.number for entry in entries if treatments[entry.treatment].options.device != "cpu"
+    }
+
+    def accept(result: Result) -> None:
+        if result.state == "large":
+            large.add(result.number)
+        else:
+            tell(result)
+
+    if untried := [entry for entry in entries if entry.number not in large]:
+        _pack(untried, treatments, executor, workers, accept)
+    for entry in entries:
+        if entry.number in large:
+            treatment = treatments[entry.treatment]
+            tell(_Turn(entry, treatment, executor, treatment.options.workers or workers).outcome())
+
+
+def _pack(
+    entries: Sequence[Entry],
+    treatments: Sequence[Treatment],
+    executor: Executor,
+    workers: int | None,
+    accept: Callable[[Result], None],
+) -> None:
     capacity = workers or executor.capacity()
     count, is_crowded = min(capacity, len(entries)), len(entries) >= CROWD * capacity
     packed = Packed(treatments, CROWDED_SECONDS if is_crowded else SMALL_SECONDS)
-    large: set[int] = set()
-
-    def accept(result: Result) -> None:
-        large.add(result.number) if result.state == "large" else tell(result)
-
     if isinstance(executor, Cluster):
         pool = executor.pool()
         from haloband.workers.cluster.images import run_images
@@ -99,11 +118,6 @@ def run_batch(
         run_images(pool, packed, entries, count, accept, grows=not workers)
     else:
         _on_threads(packed, entries, count, accept)
-    for entry in entries:
-        if entry.number in large:
-            treatment = treatments[entry.treatment]
-            share = treatment.options.workers or workers
-            tell(_Turn(entry, treatment, executor, share).outcome())
 
 
 def _on_threads(
@@ -158,6 +172,7 @@ class _Turn:
         receipt = Receipt.of(target, with_sides(key, source), options.scratch)
         with explained(JobError, "read", target):
             if receipt.holds():
+                clear_after(target)
                 return Result(entry.number, "skipped")
         cluster = options.cluster if isinstance(self.executor, Cluster) else None
         options = options.model_copy(update={"workers": self.workers, "cluster": cluster})

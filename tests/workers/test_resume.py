@@ -274,7 +274,7 @@ def test_a_strip_is_recorded_only_after_its_pixels_are_synced(image, monkeypatch
 def test_the_same_command_continues_after_a_signal(ending, image, tmp_path):
     # The command stops at its bar's half-way mark, and waits there for the signal.
     script = """
-import time, haloband.cli
+import signal, time, haloband.cli
 from haloband.cli import progress
 from haloband.workers.resume.recorder import Recorder
 recorders, add = [], Recorder.add
@@ -285,6 +285,8 @@ def show(done):
             print(flush=True)
         time.sleep(0.05)
 progress._log = lambda label: show
+# A shell's background job, as this suite may be, starts with Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 haloband.cli.main()
 """
     arguments = ["run", "in.npy", "out.tif", "gaussian:sigma=2", "--chunks", "32", "--json"]

@@ -18,10 +18,14 @@ class BusyError(RefusedError):
     """Another job is writing the target."""
 
 
+def lock_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.lock")
+
+
 @contextmanager
 def claimed(path: Path, subject: object) -> Iterator[None]:
     """Holds `path` against every other job, on any machine that shares its file system."""
-    lock = path.with_name(f"{path.name}.lock")
+    lock = lock_of(path)
     while True:
         with os.fdopen(os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b") as file:
             try:

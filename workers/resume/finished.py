@@ -11,6 +11,8 @@ from typing import Self
 from haloband.planner.errors import JobError
 from haloband.workers.formats.faults import explained
 from haloband.workers.formats.places import LocalPlace, Place
+from haloband.workers.formats.staging import Staging
+from haloband.workers.resume.claims import claimed, lock_of
 from haloband.workers.resume.key import stamp_of
 
 VERSION = 1
@@ -51,3 +53,15 @@ class Receipt:
     def _text(self, result: Place) -> bytes:
         fields = {"version": VERSION, "key": self.key, "result": stamp_of(result, moved=True)}
         return json.dumps(fields).encode()
+
+
+def clear_after(target: Place) -> None:
+    """Removes what a job left if it was killed just after its result appeared."""
+    if not isinstance(target, LocalPlace):
+        return
+    staging = Staging.of(target, is_store=False, overwrite=False, scratch=None)
+    if lock_of(staging.claim).exists():
+        with claimed(staging.claim, target):
+            # A result that is still there is another job's, which may resume.
+            if not staging.result.exists():
+                staging.discard()

@@ -37,8 +37,9 @@ def with_options(*only: str) -> Callable[[Command], Command]:
         for name in only or Options.model_fields:
             field = Options.model_fields[name]
             is_switch = field.annotation is bool
+            spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
             flag = typer.Option(
-                f"--{name}", help=field.description, metavar=None if is_switch else "VALUE"
+                *spellings, help=field.description, metavar=None if is_switch else "VALUE"
             )
             kind: Any = bool if is_switch else str | None
             parameters.append(

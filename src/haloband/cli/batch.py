@@ -62,7 +62,7 @@ def batch(
     for result in listed.refused:
         tell(result)
     executor = executor_for(listed.cluster())
-    run_batch(listed.entries, listed.treatments, executor, parsed.workers, tell)
+    run_batch(listed.entries, listed.treatments, executor, listed.workers, tell)
     counts, seconds = Counter(result.state for result in results), time.perf_counter() - started
     if as_json:
         described = [_described(result, *listed.names[result.number]) for result in sorted(results)]

@@ -50,15 +50,19 @@ class Batch:
         """Jobs that failed as they were read."""
         self.folders: set[Path] = set()
         """To be made for the targets."""
+        self.workers: int | None = None
+        """For the whole batch."""
 
     @classmethod
     def from_manifest(cls, path: Path, flags: dict[str, Any]) -> "Batch":
         """Files are found beside the manifest. A job's own options come before `flags`."""
         batch, manifest = cls(), _read(path)
+        shared = {**(manifest.options or {}), **flags}
+        batch.workers = parse_options({"workers": shared.get("workers")}).workers
         known: dict[str, int] = {}
         for job in manifest.jobs:
             steps = manifest.steps if job.steps is None else job.steps
-            options = {**(manifest.options or {}), **flags, **(job.options or {})}
+            options = shared | (job.options or {})
             number, same = len(batch.names), repr((job.steps, job.options))
             batch.names.append((job.source, job.target))
             try:
@@ -77,6 +81,7 @@ class Batch:
         """`target` is a folder, or a name with `STEM` in it. Matched subfolders are kept."""
         batch = cls()
         batch.treatments.append(Treatment(read_pipeline(steps).steps, options))
+        batch.workers = options.workers
         if STEM not in target and "://" not in target and Path(target).is_file():
             raise RefusedError(
                 f"{target!r} is a file: put the pattern in quotes, and follow it with a folder "
