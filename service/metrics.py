@@ -12,7 +12,7 @@ from haloband.service.state import JOB_ID
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
 
-METHODS = {"GET", "HEAD", "POST", "DELETE"}
+METHODS = {"GET", "HEAD", "POST", "PUT", "DELETE"}
 UNLOGGED = {"/healthz", "/readyz", "/metrics"}
 JOB_BUCKETS = (0.01, 0.1, 1, 10, 60, 600, 3600, 36000)
 

@@ -1,7 +1,8 @@
 """How a result travels: as one file, with a name and a media type."""
 
+import stat
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 
 from haloband.workers.formats.table import FORMATS
@@ -36,7 +37,16 @@ def result_name(source: str, format: str) -> str:
 def pack(store: Path, archive: Path, check: Callable[[], None] = lambda: None) -> None:
     """Zips a Zarr store, whose chunks are already compressed. `check` may raise between files."""
     with zipfile.ZipFile(archive, "w", strict_timestamps=False) as zipped:
-        for path in store.rglob("*"):
+        for path in _files(store):
             check()
-            if path.is_file():
-                zipped.write(path, path.relative_to(store))
+            zipped.write(path, path.relative_to(store))
+
+
+def _files(path: Path) -> Iterator[Path]:
+    """Follows links, and passes over nothing: a chunk that is left out would read as fill."""
+    mode = path.stat().st_mode
+    if stat.S_ISDIR(mode):
+        for inner in path.iterdir():
+            yield from _files(inner)
+    elif stat.S_ISREG(mode):
+        yield path

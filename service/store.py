@@ -119,6 +119,10 @@ class Store:
         rows = self._rows("SELECT * FROM files WHERE id = ?", file_id)
         return Upload(**rows[0]) if rows else None
 
+    def is_needed(self, file_id: str) -> bool:
+        """By a job that has not ended."""
+        return bool(self._rows(f"SELECT 1 FROM files WHERE id = ? AND {IN_USE}", file_id))
+
     def ids(self) -> set[str]:
         return {row["id"] for row in self._rows("SELECT id FROM files UNION SELECT id FROM jobs")}
 

@@ -1,8 +1,6 @@
 """Bodies in and files out, within limits and in constant memory."""
 
 import asyncio
-import contextlib
-import os
 import shutil
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -17,6 +15,7 @@ from haloband.planner.errors import RefusedError
 from haloband.service.problems import problem
 from haloband.service.settings import LimitError, Limits
 from haloband.workers.formats.places import sync
+from haloband.workers.formats.raw import start_flush
 
 IDLE_SECONDS = 60
 BATCH_BYTES = 2 << 20
@@ -54,9 +53,8 @@ async def read_body(request: Request, limits: Limits, name: str) -> bytes:
 
 
 async def save_body(request: Request, limits: Limits, path: Path) -> int:
-    """Writes an upload to a new folder, and returns its size once it is on the disk."""
+    """Writes an upload to a new file, and returns its size once it is on the disk."""
     loop, size = asyncio.get_running_loop(), 0
-    path.parent.mkdir()
     with path.open("wb", buffering=0) as file:
         batch: list[bytes] = []
         written, writing = 0, None
@@ -99,9 +97,7 @@ def _append(file: BinaryIO, path: Path, batch: list[bytes]) -> None:
     if (stop := file.tell() // FLUSH_BYTES) > start // FLUSH_BYTES:
         _check_room(path, 0)
         # The disk starts on these bytes now, so that the final sync has little left to do.
-        with contextlib.suppress(AttributeError):
-            first = (stop - 1) * FLUSH_BYTES
-            os.posix_fadvise(file.fileno(), first, FLUSH_BYTES, os.POSIX_FADV_DONTNEED)
+        start_flush(file.fileno(), (stop - 1) * FLUSH_BYTES, FLUSH_BYTES)
 
 
 class Download(FileResponse):

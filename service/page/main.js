@@ -1,11 +1,19 @@
-import { get, hasToken, post, setToken, upload } from "./api.js";
+import { get, hasToken, post, request, setToken, upload } from "./api.js";
 import { $, reporting } from "./dom.js";
 import { refresh } from "./jobs.js";
 import { addModel, chosenSteps, loadSteps } from "./steps.js";
 import { watch } from "./viewer.js";
 
 const main = document.querySelector("main");
+const SIDES = {
+  "aux.xml": /\.aux\.xml$/i,
+  msk: /\.msk$/i,
+  wld: /\.(wld|tfw|tiff?w|pgw|pngw|jgw|jpe?gw)$/i,
+  prj: /\.prj$/i,
+  rpb: /(\.rpb|_rpc\.txt)$/i,
+};
 let image = null;
+let sides = new Map();
 let uploaded = null;
 
 function showSignIn(wanted) {
@@ -24,21 +32,34 @@ async function signIn() {
   }
 }
 
-function choose(file) {
-  if (/\.onnx$/i.test(file.name)) return addModel(file);
-  image = file;
-  uploaded = null;
-  $("image-name").textContent = file.name;
-  $("image-note").textContent = `${file.size.toLocaleString()} bytes`;
+const sideOf = (file) => Object.keys(SIDES).find((side) => SIDES[side].test(file.name));
+
+// Side files belong to the image that comes with them, or else to the last one.
+function choose([...files]) {
+  for (const file of files.filter((file) => !sideOf(file))) {
+    if (/\.onnx$/i.test(file.name)) addModel(file);
+    else if (!/\.ovr$/i.test(file.name)) [image, sides, uploaded] = [file, new Map(), null];
+  }
+  for (const file of files.filter(sideOf)) {
+    if (!image) throw new Error(`Choose the image that ${file.name} belongs to.`);
+    sides.set(sideOf(file), file);
+    uploaded = null;
+  }
+  if (!image) return;
+  const names = [...sides.values()].map(({ name }) => name);
+  $("image-name").textContent = image.name;
+  $("image-note").textContent = [`${image.size.toLocaleString()} bytes`, ...names].join(", ");
 }
 
 // The image is sent once, however many jobs run on it.
 async function source() {
   if (!image) throw new Error("Choose an image first.");
   if (uploaded?.file !== image) {
-    const file = image;
+    const [file, beside] = [image, [...sides]];
     $("image-progress").hidden = false;
-    uploaded = { file, id: await upload(file, (done) => ($("image-progress").value = done)) };
+    const id = await upload(file, (done) => ($("image-progress").value = done));
+    for (const [side, body] of beside) await request(`files/${id}/${side}`, { method: "PUT", body });
+    uploaded = { file, id };
   }
   return uploaded.id;
 }
@@ -61,7 +82,7 @@ async function run(event) {
 }
 
 $("job").onsubmit = reporting(run);
-$("image").onchange = reporting(({ target }) => [...target.files].forEach(choose));
+$("image").onchange = reporting(({ target }) => choose(target.files));
 $("sign-in").onsubmit = (event) => {
   event.preventDefault();
   setToken($("token").value.trim());
@@ -78,7 +99,7 @@ addEventListener(
   reporting((event) => {
     event.preventDefault();
     main.classList.remove("dragging");
-    [...event.dataTransfer.files].forEach(choose);
+    choose(event.dataTransfer.files);
   }),
 );
 

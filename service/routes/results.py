@@ -113,7 +113,7 @@ def _preview(service: Service, job: Job, of: str) -> bytes:
     asked = parse_request(json.loads(body), service.limits)
     with references.in_callers_terms():
         if of == "source":
-            location = references.source(asked.source)
+            location = references.image(asked.source)
             options = asked.options.model_copy(update={"axes": job.axes})
         else:
             report = _succeeded(job)

@@ -103,6 +103,16 @@ def test_signing_in(blank_page, service):
     shoot(page, "empty")
 
 
+def test_an_image_is_chosen_with_its_side_files(page, tmp_path):
+    Image.fromarray(scene()).save(tmp_path / "map.png")
+    (tmp_path / "map.pgw").write_text("2 0 0 -2 1 -1")
+    page.locator("#image").set_input_files([tmp_path / "map.pgw", tmp_path / "map.png"])
+    expect(page.locator("#image-note")).to_contain_text("map.pgw")
+    page.get_by_role("button", name="Run", exact=True).click()
+    with tifffile.TiffFile(downloaded(page).path()) as made:
+        assert made.pages.first.tags["ModelPixelScaleTag"].value == (2, 2, 0)
+
+
 def test_drop_run_compare_and_download(page, tmp_path):
     assert TOKEN not in page.url
     Image.fromarray(scene()).save(tmp_path / "rings.png")

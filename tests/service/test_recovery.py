@@ -29,7 +29,7 @@ def kill_one(service, name):
 
 
 def test_a_job_resumes_after_kill_9_and_after_losing_ray(fragile):
-    image = np.random.default_rng(0).integers(256, size=(96_000, 2048), dtype="uint8")
+    image = np.random.default_rng(0).integers(256, size=(48_000, 2048), dtype="uint8")
     np.save(fragile.root / "in.npy", image)
     fields = {"target": "out.npy", "options": {"dtype": "same", "workers": 1}}
     job = fragile.submit("in.npy", HEAVY, key="once", **fields)

@@ -23,8 +23,9 @@ from haloband.planner.steps.base import Step
 from haloband.service.results import pack
 from haloband.service.state import FILE_ID
 from haloband.workers.formats.faults import explained
-from haloband.workers.formats.places import Location
+from haloband.workers.formats.places import LocalPlace, Location, locate
 from haloband.workers.formats.staging import ZARR_MARKS
+from haloband.workers.formats.table import sides_read
 
 ON_SERVER = "server:"
 PIECE_BYTES = 1 << 20
@@ -67,17 +68,26 @@ class Sender:
         return {"op": step.op, **values}
 
     def upload(self, location: Location, progress: Progress = None) -> str:
+        """Side files go with their image, and coordinates with an array of a dataset."""
         with explained(RefusedError, "read", location), contextlib.ExitStack() as stack:
             path = packed = Path(location).expanduser()
             if path.is_dir():
-                if not any((path / mark).exists() for mark in ZARR_MARKS):
-                    raise ValueError("it is a folder that is not a Zarr store")
-                packed = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "store.zip"
-                pack(path, packed)
+                packed = _packed(path, Path(stack.enter_context(tempfile.TemporaryDirectory())))
             name = os.fsencode(path.absolute().name).decode(errors="replace")
-            return self._send(stack.enter_context(packed.open("rb")), name, progress)
+            file_id = self._send(stack.enter_context(packed.open("rb")), name, progress)
+            for side, place in sides_read(locate(path)).items():
+                with Path(place.address).open("rb") as file:
+                    if file.peek(1):
+                        self._transfer("PUT", f"files/{file_id}/{side}", file, place.name, None)
+            return file_id
 
     def _send(self, file: BinaryIO, name: str, progress: Progress) -> str:
+        self.sent.append(self._transfer("POST", "files", file, name, progress)["id"])
+        return self.sent[-1]
+
+    def _transfer(
+        self, method: str, route: str, file: BinaryIO, name: str, progress: Progress
+    ) -> Any:
         size = file.seek(0, os.SEEK_END)
         # A refusal would otherwise be heard only after the whole file had been sent.
         if size > PIECE_BYTES and size > (limit := self.connection.call("GET", "limits")["upload"]):
@@ -93,14 +103,22 @@ class Sender:
         def attempt() -> Any:
             headers = {"Content-Length": str(size), "Content-Type": "application/octet-stream"}
             return self.connection.call_once(
-                "POST", "files", params={"name": name}, headers=headers, content=pieces()
+                method, route, params={"name": name}, headers=headers, content=pieces()
             )
 
-        self.sent.append(self.connection.persist(attempt)["id"])
-        return self.sent[-1]
+        return self.connection.persist(attempt)
 
     def withdraw(self) -> None:
         """Removes its uploads. Any that stay will expire."""
         with contextlib.suppress(HalobandError, Unavailable, httpx.TransportError):
             while self.sent:
                 self.connection.call_once("DELETE", f"files/{self.sent.pop()}", timeout=10)
+
+
+def _packed(store: Path, scratch: Path) -> Path:
+    if not any((store / mark).exists() for mark in ZARR_MARKS):
+        raise ValueError("it is a folder that is not a Zarr store")
+    from haloband.workers.formats.zarr.read import as_own_dataset
+
+    pack(as_own_dataset(LocalPlace(store.resolve()), scratch / "group"), scratch / "store.zip")
+    return scratch / "store.zip"
