@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-avx2 test-large browser soak faults lint wheel bench clean
+.PHONY: demo test test-avx2 test-gpu test-interpreted test-large browser soak faults lint wheel bench bench-gpu clean
 
 demo: .venv/.base
 	$(BIN)/python examples/picture.py demo/picture.png
@@ -14,7 +14,15 @@ test: .venv/.test
 
 # The leaves' tests again, on the narrower code of an AVX-512 machine.
 test-avx2: .venv/.test
-	HALOBAND_VECTOR_UNIT=avx2 $(BIN)/pytest tests/workers/cpu tests/networks
+	HALOBAND_VECTOR_UNIT=avx2 $(BIN)/pytest tests/workers/cpu tests/workers/leaves tests/networks
+
+# The same tests on a GPU, and those of its own.
+test-gpu: .venv/.test .venv/.gpu
+	$(BIN)/pytest --device cuda tests/workers/gpu tests/workers/leaves tests/networks
+
+# The GPU's leaves with no GPU: small cases under Triton's interpreter, and compiled but not run.
+test-interpreted: .venv/.test .venv/.gpu
+	TRITON_INTERPRET=1 $(BIN)/pytest --device cuda tests/workers/gpu
 
 test-large: .venv/.test
 	HALOBAND_TEST_LARGE=1 $(BIN)/pytest tests/workers/formats/test_large.py
@@ -46,6 +54,13 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.service
 	$(BIN)/python -m benchmarks.layers
 	$(BIN)/python -m benchmarks.networks $(MODELS)
+
+# Also needs the build of CuPy for the machine's CUDA.
+bench-gpu: .venv/.gpu
+	$(BIN)/python -m benchmarks.gpu.filters
+	$(BIN)/python -m benchmarks.gpu.shapes
+	$(BIN)/python -m benchmarks.gpu.bus
+	$(BIN)/python -m benchmarks.gpu.networks $(MODELS)
 
 clean:
 	rm -rf .venv build dist demo src/*.egg-info

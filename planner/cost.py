@@ -2,6 +2,9 @@
 
 import math
 
+from haloband.planner.graph import Node
+from haloband.planner.methods import GPU_TRANSFORM_WORK
+from haloband.planner.ops import Conv, Fourier, Pad, Pointwise
 from haloband.planner.ranges import COLUMNS, ROWS
 from haloband.planner.stages import Stage
 
@@ -11,6 +14,12 @@ SPILL_RATE = 0.5e9
 """Bytes a second that one core writes to disk and reads back."""
 HANDOVER = 60e-6
 """Seconds to wake another thread and hear back from it."""
+GPU_MULTIPLY_ADDS = {"stencil": 25e12, "float32": 70e12, "float16": 200e12}
+GPU_BYTES = 2.5e12
+"""Read and written in a second."""
+GPU_LAUNCH = 10e-6
+GPU_HANDOVER = 500e-6
+"""A thread that feeds a GPU also needs a stream and a pinned buffer."""
 
 
 def barrier(cluster: str | None) -> float:
@@ -19,7 +28,18 @@ def barrier(cluster: str | None) -> float:
 
 
 def stage_seconds(stage: Stage, rows: int, columns: int) -> float:
-    """One core's time to make `rows` by `columns` of one frame, overlap included."""
+    """One core's or card's time to make `rows` by `columns` of one frame, overlap included."""
+    if stage.device.gpu:
+        return sum(
+            _gpu_seconds(node, half=stage.device.half)
+            * node.channels
+            * stage.extent(node, ROWS, rows)
+            * stage.extent(node, COLUMNS, columns)
+            + GPU_LAUNCH
+            for node in stage.nodes
+            if node is stage.output
+            or not (node in stage.inputs or isinstance(node.op, Pad | Pointwise))
+        )
     blocks = math.ceil(columns / stage.block)
     width = math.ceil(columns / blocks)
     work = sum(
@@ -31,3 +51,11 @@ def stage_seconds(stage: Stage, rows: int, columns: int) -> float:
         for node in stage.nodes
     )
     return blocks * work / 4 / MULTIPLY_ADDS
+
+
+def _gpu_seconds(node: Node, *, half: bool) -> float:
+    """Of one sample."""
+    op = node.op
+    work = 1.3 * GPU_TRANSFORM_WORK if isinstance(op, Fourier) else op.work()
+    kind = ("float16" if half else "float32") if isinstance(op, Conv) else "stencil"
+    return max(work / GPU_MULTIPLY_ADDS[kind], 2 * node.dtype.itemsize / GPU_BYTES)

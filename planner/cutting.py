@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from haloband.planner.graph import Node, Spread, Statistic, ordered, readers
 from haloband.planner.layers.statistics import is_whole_image
 from haloband.planner.layers.winograd import Winograd
-from haloband.planner.ops import Pad, Pointwise
+from haloband.planner.ops import Conv, Pad, Pointwise
 from haloband.planner.recipe import Recipe
 from haloband.planner.stages import Stage
 
@@ -21,7 +21,8 @@ def cut_stages(recipe: Recipe, kept: Collection[Node]) -> tuple[Stage, ...]:
     given = {recipe.input, *(node for node in nodes if isinstance(node.op, Statistic | Spread))}
     made -= given
     interleaved = recipe.source.interleaved or recipe.source.dtype.kind == "c"
-    tiled = any(isinstance(node.op, Winograd) for node in nodes)
+    layer = Conv if recipe.device.gpu else Winograd
+    tiled = any(isinstance(node.op, layer) for node in nodes)
 
     def stage(output: Node, ends: set[Node], statistic: Node | None = None) -> Stage:
         members = tuple(ordered(output, ends))

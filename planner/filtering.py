@@ -9,7 +9,7 @@ from haloband.planner import methods
 from haloband.planner.errors import RefusedError
 from haloband.planner.graph import Node, ordered
 from haloband.planner.kernels import Kernel
-from haloband.planner.ops import Fourier, Input, Pair, Rescale, pad, pointwise
+from haloband.planner.ops import Fourier, Input, Pair, Rescale, device_of, pad, pointwise
 from haloband.planner.ranges import Border
 from haloband.planner.signal import Signal
 
@@ -61,7 +61,7 @@ def correlate(signal: Signal, kernel: Kernel, edges: Edges, *, fill_holes: bool)
             )
         rows, columns = (g.resampled(Fraction(b)) for g, b in zip(grid, edges.before, strict=True))
         grid = (rows, columns)
-    method = methods.choose(kernel, size, node.dtype.itemsize, holes=signal.holes)
+    method = methods.choose(kernel, size, node.dtype.itemsize, device_of(node), holes=signal.holes)
     extended = edges.extend(node)
     if signal.is_complex and edges.mode == "constant" and edges.cval:
         # The constant is real: pad with ones and zeros to find where it goes.
@@ -86,7 +86,9 @@ def _leaving_out_holes(
 ) -> Node:
     sums, weights = (method.apply(pointwise(name, extended)) for name in ("known", "validity"))
     inputs = (sums, weights) if fill_holes else (sums, weights, edges.anchors(node))
-    total = method.apply(Node(Input(), (), node.channels, kernel.shape, node.dtype))
+    total = method.apply(
+        Node(Input(None, device_of(node)), (), node.channels, kernel.shape, node.dtype)
+    )
     # The plain filter shows a hole as NaN only through a non-zero tap, and only in its own window.
     tiled = any(isinstance(step.op, Fourier) for step in ordered(total))
     shows_holes = not tiled and (fill_holes or kernel.weight(*edges.before))

@@ -1,6 +1,7 @@
 """What the planner knows of an image: its shape, axes and type, and how it is held."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -91,10 +92,11 @@ class Image:
     def _order(self) -> tuple[int, ...]:
         return (*self._batch_axes, *(self.axes.index(name) for name in "CYX" if name in self.axes))
 
-    def arrange(self, array: Array) -> Array:
+    def arrange(self, array: Array, permute: Callable[..., Any] = np.transpose) -> Array:
         """A view of the whole image as (*batch, channels, rows, columns)."""
         shape = (*self.batch, self.channels, self.height, self.width)
-        return array.transpose(self._order).reshape(shape)
+        arranged: Array = permute(array, self._order).reshape(shape)
+        return arranged
 
     def select(self, box: Box) -> tuple[int | slice, ...]:
         """The index of `box` in an array from `arrange`."""
@@ -120,9 +122,26 @@ class Storage:
     """Whether a window is one more copy, gathered from chunks that are kept for the next strip."""
     depth: int = 1
     """Frames that are decoded or encoded together. A strip holds a multiple of a target's."""
+    on_card: bool = False
+    """Whether it is an array in a GPU's memory."""
 
 
 IN_MEMORY = Storage(copies=0.0, rate=12e9)
+ON_CARD = Storage(copies=0.0, rate=2e12, on_card=True)
+
+
+def is_on_card(array: Any) -> bool:
+    """Whether it is in a GPU's memory, by DLPack's numbers for plain and managed CUDA memory."""
+    if type(array) is np.ndarray or not hasattr(array, "__dlpack_device__"):
+        return False
+    return bool(getattr(array, "is_cuda", False) or array.__dlpack_device__()[0] in (2, 13))
+
+
+def on_host(value: Any) -> Any:
+    """A copy of an array that is on a GPU; anything else as it is."""
+    if not is_on_card(value):
+        return value
+    return np.from_dlpack(value.detach() if hasattr(value, "detach") else value, device="cpu")
 
 
 def infer_axes(shape: tuple[int, ...], channels: int | None, *, planar: bool = False) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from haloband.planner.gpu.memory import crossing_bytes
 from haloband.planner.graph import Node, Spread
 from haloband.planner.image import Image, Storage
 from haloband.planner.ranges import COLUMNS, ROWS, ceil_to
@@ -48,11 +49,17 @@ def strip_bytes(
     shape: tuple[int, int, int],
 ) -> int:
     """Making one strip of a stage, of `shape` frames, rows and columns."""
+    if source.on_card and target.on_card:
+        return BOOKKEEPING
     frames, rows, columns = shape
     producers = {each.output: each for each in on_demand}
 
     def making(stage: Stage, rows: int, columns: int) -> int:
-        total = leaf_bytes(stage, columns)
+        if stage.device.gpu:
+            # One pinned buffer serves both ways.
+            total = max(crossing_bytes(recipe, stage, (frames, rows, columns)))
+        else:
+            total = leaf_bytes(stage, columns)
         for node in stage.inputs:
             height, width = stage.extent(node, ROWS, rows), stage.extent(node, COLUMNS, columns)
             pixels = frames * height * width * node.channels * node.dtype.itemsize

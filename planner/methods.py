@@ -9,6 +9,7 @@ from functools import lru_cache, reduce
 
 import numpy as np
 
+from haloband.planner.devices import Device
 from haloband.planner.graph import Node
 from haloband.planner.image import Array
 from haloband.planner.kernels import Kernel, low_rank
@@ -29,6 +30,13 @@ PASS = 4.0
 MOST_TAPS = 640
 """A longer sum in float32 could miss the accuracy promised."""
 TRANSFORMS = np.array([16, *sorted(base << shift for base in (32, 48) for shift in range(11))])
+GPU_TAPS = {"line": 161, "matrix": 529}
+"""A GPU takes more taps than these faster by transforms, or by sums of sums."""
+GPU_TERMS = 3
+"""Each separable term of a sum may need passes of its own through a GPU's memory."""
+GPU_TRANSFORMS = 16 << np.arange(13)
+GPU_TRANSFORM_WORK = 450.0
+"""Multiply-adds that take as long as one sample of a tile."""
 
 
 @dataclass(frozen=True)
@@ -42,19 +50,21 @@ class Method:
         return Method(self.work + other.work, lambda node: other.apply(self.apply(node)))
 
 
-def choose(kernel: Kernel, size: Pair, itemsize: int, *, holes: bool) -> Method:
+def choose(kernel: Kernel, size: Pair, itemsize: int, device: Device, *, holes: bool) -> Method:
     """The fastest method for a result of `size`."""
     if len(kernel.factors) == 2:
-        methods = [_two_passes(kernel, size)]
+        methods = [_two_passes(kernel, size, device)]
         if max(kernel.shape) <= 7:
-            methods.append(_one_pass(kernel.dense(), size))
+            methods.append(_one_pass(kernel.dense(), size, device))
         return min(methods, key=_work)
     matrix = kernel.factors[0]
-    best = _one_pass(matrix, size)
+    best = _one_pass(matrix, size, device)
     most = 0 if 1 in matrix.shape else max(1, int(best.work / (sum(matrix.shape) + 2 * PASS)))
+    most = min(most, GPU_TERMS) if device.gpu else most
     terms = low_rank(matrix, most, 5e-7 if itemsize == 4 else 2e-15, signed=not holes)
     if terms:
-        return min(best, reduce(_sum, (_two_passes(term, size) for term in terms)), key=_work)
+        separable = reduce(_sum, (_two_passes(term, size, device) for term in terms))
+        return min(best, separable, key=_work)
     return best
 
 
@@ -68,31 +78,35 @@ def _sum(left: Method, right: Method) -> Method:
     )
 
 
-def _two_passes(kernel: Kernel, size: Pair) -> Method:
-    column, row = kernel.factors
+def _two_passes(kernel: Kernel, size: Pair, device: Device) -> Method:
     if 1 in kernel.shape:
-        return _one_pass(kernel.dense(), size)
-    if (column == column[0]).all() and column[0, 0]:
+        return _one_pass(kernel.dense(), size, device)
+    # A GPU's thread can keep the rows that it has summed, but not see its neighbours' columns.
+    first, second = reversed(kernel.factors) if device.gpu else kernel.factors
+    if (first == first[0, 0]).all() and first[0, 0]:
         # Sums of whole numbers stay exact for longest if the scale comes last.
-        column, row = np.ones_like(column), row * column[0, 0]
-    return _one_pass(column, size).then(_one_pass(row, size))
+        first, second = np.ones_like(first), second * first[0, 0]
+    return _one_pass(first, size, device).then(_one_pass(second, size, device))
 
 
-def _one_pass(matrix: Array, size: Pair) -> Method:
-    return min(_candidates(matrix, size), key=_work)
+def _one_pass(matrix: Array, size: Pair, device: Device) -> Method:
+    return min(_candidates(matrix, size, device), key=_work)
 
 
-def _candidates(matrix: Array, size: Pair) -> Iterator[Method]:
-    taps = np.count_nonzero(matrix)
-    if taps <= MOST_TAPS:
+def _candidates(matrix: Array, size: Pair, device: Device) -> Iterator[Method]:
+    taps, is_line = np.count_nonzero(matrix), 1 in matrix.shape
+    if taps <= (GPU_TAPS["line" if is_line else "matrix"] if device.gpu else MOST_TAPS):
         stencil = Stencil(matrix[None], skips_zeros=True)
         yield Method(stencil.work() + PASS, lambda node: slide(node, stencil))
-    if 1 in matrix.shape and taps and (matrix == matrix[0, 0]).all():
+        if device.gpu:
+            return
+    if is_line and taps and (matrix == matrix[0, 0]).all():
         axis: Axis = 1 if matrix.shape[1] > 1 else 0
-        for sums in (_running_sum(axis, matrix.size), _sums_of_sums(axis, matrix.size, 1)):
+        found = [] if device.gpu else [_running_sum(axis, matrix.size)]
+        for sums in (*found, _sums_of_sums(axis, matrix.size, 1, 32 if device.gpu else 7)):
             yield sums if matrix[0, 0] == 1 else sums.then(_scaling(matrix[0, 0]))
-    elif taps > (MOST_TAPS if 1 in matrix.shape else 81):
-        yield _fourier(matrix, size)
+    elif device.gpu or taps > (MOST_TAPS if is_line else 81):
+        yield _fourier(matrix, size, device)
 
 
 def _scaling(factor: float) -> Method:
@@ -111,9 +125,9 @@ def _running_sum(axis: Axis, length: int) -> Method:
 
 
 @lru_cache(1024)
-def _sums_of_sums(axis: Axis, count: int, gap: int) -> Method:
-    """The sum of `count` samples that lie `gap` apart, from short sums of shorter ones."""
-    if count <= 7:
+def _sums_of_sums(axis: Axis, count: int, gap: int, most: int) -> Method:
+    """The sum of `count` samples that lie `gap` apart, from sums of up to `most` terms."""
+    if count <= most:
         op = Stencil(np.ones((1, *_along(axis, count, 1))), (1, 1), _along(axis, gap, 1), True)
         work = op.work() if gap == 1 else 1.5 * count
         return (
@@ -128,24 +142,29 @@ def _sums_of_sums(axis: Axis, count: int, gap: int) -> Method:
 
     def in_groups(size: int) -> Method:
         groups, rest = divmod(count, size)
-        whole = _sums_of_sums(axis, size, gap).then(_sums_of_sums(axis, groups, gap * size))
+        whole = _sums_of_sums(axis, size, gap, most).then(
+            _sums_of_sums(axis, groups, gap * size, most)
+        )
         if not rest:
             return whole
-        last = cropped(count - rest, 0).then(_sums_of_sums(axis, rest, gap))
+        last = cropped(count - rest, 0).then(_sums_of_sums(axis, rest, gap, most))
         return _sum(last, cropped(0, rest).then(whole))
 
-    return min(map(in_groups, range(3, 8)), key=_work)
+    return min(map(in_groups, range(most // 2, most + 1)), key=_work)
 
 
-def _fourier(matrix: Array, size: Pair) -> Method:
+def _fourier(matrix: Array, size: Pair, device: Device) -> Method:
     """Tiles of the size that covers the result soonest, kept small enough to bound memory."""
+    sizes, usual, margin = (GPU_TRANSFORMS, 512, 2.0) if device.gpu else (TRANSFORMS, 768, 1.3)
     lengths, counts = [], []
     for axis, extent in enumerate(matrix.shape):
-        fitting = TRANSFORMS[extent <= TRANSFORMS]
-        fitting = fitting[: np.searchsorted(fitting, max(768, 1.3 * extent)) + 1]
+        fitting = sizes[extent <= sizes]
+        fitting = fitting[: np.searchsorted(fitting, max(usual, margin * extent)) + 1]
         lengths.append(fitting)
         counts.append(np.ceil(size[axis] / ((fitting - extent + 1) * (1 + axis))) * (1 + axis))
-    work = np.outer(*counts) * transform_work(lengths[0][:, None], lengths[1])
+    rows, columns = lengths[0][:, None], lengths[1]
+    each = GPU_TRANSFORM_WORK * rows * columns if device.gpu else transform_work(rows, columns)
+    work = np.outer(*counts) * each
     row, column = np.unravel_index(work.argmin(), work.shape)
     op = Fourier(matrix[None], transform=(int(lengths[0][row]), int(lengths[1][column])))
     return Method(work[row, column] / (size[0] * size[1]) + PASS, lambda node: slide(node, op))

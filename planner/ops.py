@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from haloband.planner.devices import CPU, Device
 from haloband.planner.errors import RefusedError
 from haloband.planner.graph import Node, Op, Spread
 from haloband.planner.image import Array
@@ -25,9 +26,16 @@ class Input(Op):
 
     marker: float | None = None
     """Samples equal to this become NaN, which marks every missing sample inside a graph."""
+    device: Device = CPU
 
     def work(self) -> float:
         return 2.0
+
+
+def device_of(node: Node) -> Device:
+    while not isinstance(node.op, Input):
+        node = node.inputs[0]
+    return node.op.device
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +111,12 @@ class Conv(Window):
 
     planewise: ClassVar[bool] = False
     groups: int = 1
+
+
+QUICK_RANGE = {4: 1e3, 8: 2e6}
+"""By item size: how far above its faintest part a Fourier tile's brightest result may be."""
+TRUSTED = {4: 1e-11, 8: 1e-7}
+"""By item size: the least result, over the largest possible, that float64 transforms settle."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -104,8 +104,13 @@ class Options(BaseModel):
     memory: Annotated[ByteSize, Field(gt=0)] | None = Field(
         None, description="Peak memory of a worker above its idle size, such as 256MiB."
     )
-    device: Literal["cpu"] = Field("cpu", description="Where leaves run.")
-    precision: Literal["float32"] = Field("float32", description="The arithmetic of leaves.")
+    device: Literal["cpu", "cuda"] = Field("cpu", description="Where leaves run.")
+    precision: Literal["float32", "float16"] = Field(
+        "float32", description="float16 trades a network's accuracy for speed on a GPU."
+    )
+    device_memory: Annotated[ByteSize, Field(gt=0)] | None = Field(
+        None, description="Peak memory on each GPU, such as 4GiB."
+    )
     overwrite: bool = Field(False, description="Replace an existing target.")
     format: Lower | None = Field(None, description="The target's format, if not that of its name.")
     compression: Lower | None = Field(

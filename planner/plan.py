@@ -63,6 +63,12 @@ class Plan:
     """Of `peak_memory`: what a worker may hold of earlier phases' results. The rest is spilled."""
     scratch: str | None = None
     """The folder for spills; None for the system's."""
+    device_memory: int = 0
+    """Predicted bytes on each GPU."""
+    threads: int = 1
+    """Strips that an actor works on at once."""
+    on_card: bool = False
+    """Whether earlier phases' results stay on the GPU."""
 
     @property
     def bands(self) -> int:
@@ -144,6 +150,7 @@ class Plan:
             "bands": self.bands,
             "workers": self.workers,
             "peak_memory": self.peak_memory,
+            "device_memory": self.device_memory,
             "seconds": self.seconds,
             "stages": [
                 {
@@ -180,6 +187,8 @@ class Plan:
             f"workers  {self.workers}, each predicted to need {describe_bytes(self.peak_memory)}",
             f"time     {self.seconds:.2g} s predicted",
         ]
+        if self.device_memory:
+            lines.insert(3, f"GPU      predicted to need {describe_bytes(self.device_memory)}")
         strips = {phase.stage: f" in strips of {_sizes(phase.strip)}" for phase in self.phases}
         for index, stage in enumerate(self.stages):
             lines.append(f"stage {index}  {stage}: {self._fate(index)}{strips.get(index, '')}")

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from haloband.planner.devices import CPU, GPU_SIDE, Device
 from haloband.planner.errors import RefusedError
-from haloband.planner.graph import FLOAT32, FLOAT64, Node
+from haloband.planner.graph import FLOAT32, FLOAT64, Node, ordered
 from haloband.planner.image import Image
-from haloband.planner.ops import Input, cast
+from haloband.planner.ops import Input, cast, device_of
 from haloband.planner.signal import Grid, Signal
 from haloband.planner.steps.base import Step
 
@@ -31,8 +32,14 @@ class Recipe:
     labels: bool
     """Whether the result holds classes rather than quantities."""
 
+    @property
+    def device(self) -> Device:
+        return device_of(self.input)
 
-def make_recipe(source: Image, steps: Sequence[Step], dtype: str | None = None) -> Recipe:
+
+def make_recipe(
+    source: Image, steps: Sequence[Step], dtype: str | None = None, device: Device = CPU
+) -> Recipe:
     """Applies `steps`, whose files are already loaded. `dtype` is the option of that name."""
     is_complex = source.dtype.kind == "c"
     exact = np.result_type(source.dtype, FLOAT32) not in (np.float32, np.complex64)
@@ -41,7 +48,7 @@ def make_recipe(source: Image, steps: Sequence[Step], dtype: str | None = None) 
     missing = marker(source)
     if is_complex and missing is not None:
         raise RefusedError("complex samples can only be missing as NaN: set nodata to nan")
-    first = Node(Input(missing), (), channels, size, FLOAT64 if wide else FLOAT32)
+    first = Node(Input(missing, device), (), channels, size, FLOAT64 if wide else FLOAT32)
     holes = missing is not None or (source.nodata is not None and source.dtype.kind in "fc")
     signal = Signal(first, holes=holes, is_complex=is_complex)
     for number, step in enumerate(steps, 1):
@@ -52,6 +59,8 @@ def make_recipe(source: Image, steps: Sequence[Step], dtype: str | None = None) 
         except RefusedError as error:
             raise RefusedError(f"step {number} ({step.op}): {error}") from None
     output = signal.node
+    if device.gpu:
+        _check_sides(output)
     kind = _result_type(signal, source, dtype)
     shape, axes = _result_shape(source, output.channels // (1 + signal.is_complex), output.size)
     result = Image(shape, axes, kind, _result_nodata(signal, source, kind))
@@ -66,6 +75,15 @@ def make_recipe(source: Image, steps: Sequence[Step], dtype: str | None = None) 
         signal.keeps_channels,
         labels,
     )
+
+
+def _check_sides(output: Node) -> None:
+    longest = max(max(node.size[0], node.size[1] * node.channels) for node in ordered(output))
+    if longest > GPU_SIDE:
+        raise RefusedError(
+            f"a GPU takes up to {GPU_SIDE} rows, and as many samples in a row; "
+            f"this job has {longest}: set device to cpu"
+        )
 
 
 def marker(image: Image) -> float | None:

@@ -18,18 +18,21 @@ STRIP_BYTES = 24 << 20
 """By default, what a strip may take beyond the least, unless deep halos make that wasteful."""
 GENEROUS_BYTES = 384 << 20
 """By default, what it may take to keep overlap small."""
+CARD_BYTES = 2 << 30
+"""By default, what strips may take on a GPU, unless even small ones need over half of it."""
 
 
 class TooLittleMemoryError(RefusedError):
-    def __init__(self, least: int, budget: int) -> None:
+    def __init__(self, least: int, budget: int, option: str = "memory") -> None:
+        each = "a worker" if option == "memory" else "on a GPU"
         super().__init__(
-            f"the job needs {describe_bytes(least)} a worker and memory allows "
-            f"{describe_bytes(budget)}: raise memory"
+            f"the job needs {describe_bytes(least)} {each} and {option} allows "
+            f"{describe_bytes(budget)}: raise {option}"
         )
-        self.least, self.budget = least, budget
+        self.least, self.budget, self.option = least, budget, option
 
-    def __reduce__(self) -> tuple[type["TooLittleMemoryError"], tuple[int, int]]:
-        return type(self), (self.least, self.budget)
+    def __reduce__(self) -> tuple[type["TooLittleMemoryError"], tuple[int, int, str]]:
+        return type(self), (self.least, self.budget, self.option)
 
 
 def unit(stage: Stage, target: Storage, axis: Axis) -> int:
@@ -68,6 +71,16 @@ class Shaper:
             if self.need(shape) <= min(allowance, budget or allowance):
                 return shape
         return shapes[-1]
+
+    def fit_card(self, largest: Shape, budget: int | None) -> Shape:
+        """The largest shape that fits in a GPU's `budget`."""
+        if self.need(largest) <= (budget or CARD_BYTES):
+            return largest
+        shapes = list(self._shrinking(largest))
+        least = self.need(shapes[-1])
+        if budget is not None and least > budget:
+            raise TooLittleMemoryError(least, budget, "device_memory")
+        return next(s for s in shapes if self.need(s) <= (budget or max(CARD_BYTES, 2 * least)))
 
     def within(self, largest: Shape, pixels: float) -> Shape:
         """`largest` halved along its longer side, where overlap costs least, down to `pixels`."""

@@ -2,15 +2,16 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, lru_cache
 
 import numpy as np
 
+from haloband.planner.devices import Device
 from haloband.planner.graph import Node, demands, densities, readers
-from haloband.planner.ops import Pad, Pointwise
+from haloband.planner.ops import Pad, Pointwise, device_of
 from haloband.planner.ranges import AXES, COLUMNS, ROWS, Axis, Span, Spans, ceil_to
 from haloband.planner.rolling import roll
 
@@ -22,6 +23,8 @@ STEP_SAMPLES = 4096
 """The fewest samples of the result that a step makes."""
 ROWS_AT_ONCE = 4
 """Leaves work on up to this many rows together."""
+FEW_CHANNELS = 8
+"""Fewer would leave most of a vector empty, so they run as planes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,13 +36,23 @@ class Stage:
     interleaved: bool
     """Whether the image's channels lie side by side."""
     tiled: bool = False
-    """Whether the job has Winograd layers, for whose sake its other layers interleave too."""
+    """Whether the job has layers that need channels side by side, so that its others follow."""
     statistic: Node | None = None
     """What its result is gathered into, if that is all it is made for."""
 
     @property
     def output(self) -> Node:
         return self.nodes[-1]
+
+    @cached_property
+    def device(self) -> Device:
+        return device_of(self.output)
+
+    def interleaves(self, node: Node) -> bool:
+        """Whether `node` is best held with its channels side by side."""
+        return node.channels > 1 and (
+            self.interleaved or (self.tiled and node.channels >= FEW_CHANNELS)
+        )
 
     @cached_property
     def computed(self) -> list[Node]:
@@ -121,6 +134,16 @@ class Stage:
                     return False
         return True
 
+    def placing(self, rows: Span, windows: Iterable[Iterable[Span]]) -> Hashable:
+        """Equal for strips that differ only in where they are. `windows` are rows of each input."""
+        inner = self.is_inner(rows)
+        moved = (rows.start - rows.start % self.period[ROWS]) * inner
+        places = (
+            tuple((span.start - moved * self.density[ROWS][node], span.size) for span in spans)
+            for node, spans in zip(self.inputs, windows, strict=True)
+        )
+        return inner, rows.start - moved, rows.size, *places
+
     def __reduce__(self) -> tuple[type["Stage"], tuple[object, ...]]:
         return Stage, (self.nodes, self.inputs, self.interleaved, self.tiled, self.statistic)
 
@@ -194,6 +217,8 @@ class Stage:
     @cached_property
     def block(self) -> int:
         """Columns of the result in a column block: few enough for its rings to stay in cache."""
+        if self.device.gpu:
+            return self.output.size[COLUMNS]
         density = self.density[COLUMNS]
         column = sum(size * density[node] for node, size in self.rings.items())
         # Main memory is read and written fastest in long runs, even if rings then spill to L3.

@@ -12,13 +12,12 @@ from haloband.planner.graph import Node, Spread, Statistic
 from haloband.planner.image import Array, Box
 from haloband.planner.plan import Plan
 from haloband.planner.ranges import Span
-from haloband.planner.stages import Stage
-from haloband.workers.cpu.engine import Window, engine_for
-from haloband.workers.cpu.packing.base import FEW_CHANNELS
+from haloband.workers.devices import leaves_for
+from haloband.workers.engine import Window
 from haloband.workers.executor import Done
 from haloband.workers.formats.protocol import Reader, Writer
 from haloband.workers.statistics import Statistics, earlier_pass, part_of
-from haloband.workers.store import Store, blank
+from haloband.workers.store import Store
 from haloband.workers.voids import fill_void
 
 SOURCE = -1
@@ -79,6 +78,7 @@ class Band:
     def __post_init__(self) -> None:
         sharing = 1 if self.neighbours else self.plan.workers
         self._store = Store(self.plan.kept_memory * sharing, self.plan.scratch)
+        self._leaves = leaves_for(self.plan)
         self._pixels: dict[tuple[Node, Span], Array] = {}
 
     def run(self, strip: Strip) -> Done:
@@ -97,9 +97,13 @@ class Band:
             self._store.keep_only(self.plan.needed_from(number))
         if stage is self.plan.stages[-1]:
             out, marker = self.writer.buffer(box), self.plan.recipe.result.nodata
-            windows, engine = self._windows(pending), engine_for(stage)
-            run = partial(engine.run, windows, marker=marker, counts=self.counts)
-            if marker is None or not fill_void(self.plan, windows, box, out, run):
+            windows = self._windows(pending)
+            run = partial(self._leaves.run, stage, windows, marker=marker, counts=self.counts)
+            if (
+                marker is None
+                or stage.device.gpu
+                or not fill_void(self.plan, windows, box, out, run)
+            ):
                 clipped = run(box.rows, box.columns, out)
             del windows, run
             receipt = self.writer.write(box, out)
@@ -112,7 +116,8 @@ class Band:
                 for frame, samples in frames
             ]
         else:
-            self._store.put(number, stage.output, _interleaves(stage), box, self._computed(pending))
+            blank = partial(self._leaves.blank, stage)
+            self._store.put(number, blank, box, self._computed(pending))
         return Done(pending.strip, receipt, clipped, pending.halo_bytes, pending.halo_bytes_rebuilt)
 
     def rows(self, stage: int, box: Box) -> Array:
@@ -130,6 +135,7 @@ class Band:
         return pixels
 
     def close(self) -> None:
+        self._leaves.close()
         if len(self.plan.phases) > 1:
             self._store.keep_only(())
 
@@ -195,11 +201,6 @@ class Band:
     def _computed(self, pending: Pending) -> Array:
         number, _, box = pending.strip
         stage = self.plan.stages[number]
-        out = blank(stage.output, box, _interleaves(stage))
-        engine_for(stage).run(self._windows(pending), box.rows, box.columns, out)
+        out = self._leaves.blank(stage, box)
+        self._leaves.run(stage, self._windows(pending), box.rows, box.columns, out)
         return out
-
-
-def _interleaves(stage: Stage) -> bool:
-    """Whether a stage's result is held interleaved."""
-    return stage.interleaved or (stage.tiled and stage.output.channels >= FEW_CHANNELS)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from haloband.planner.bands import Strip
+from haloband.planner.devices import CPU, Device
 from haloband.planner.errors import CancelledError
 from haloband.planner.graph import Node
 from haloband.planner.image import Array
@@ -129,8 +130,15 @@ class Ledger:
 
 
 class Executor(Protocol):
-    def capacity(self) -> int:
+    @property
+    def address(self) -> str | None:
+        """Of its cluster."""
+
+    def capacity(self, device: Device = CPU) -> int:
         """How many workers can run at once."""
+
+    def require(self, device: Device) -> None:
+        """Refuses a device that its workers lack."""
 
     def execute(self, source: Source, ledger: Ledger) -> None:
         """Runs every strip of `ledger.plan` into `ledger.target`, which is prepared.

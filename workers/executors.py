@@ -3,6 +3,10 @@
 import os
 
 from haloband.planner.image import IN_MEMORY, Storage
+from haloband.planner.options import Options
+from haloband.planner.plan import Plan
+from haloband.planner.planning import make_plan
+from haloband.planner.recipe import Recipe
 from haloband.workers.executor import Executor
 from haloband.workers.threads import Threads
 
@@ -27,3 +31,13 @@ def executor_for(cluster: str | None) -> Executor:
     from haloband.workers.cluster.executor import Cluster
 
     return Cluster(cluster)
+
+
+def plan_for(
+    executor: Executor, recipe: Recipe, options: Options, source: Storage, target: Storage
+) -> Plan:
+    """For the executor's own cluster, which a job need not have named."""
+    options = options.model_copy(update={"cluster": executor.address})
+    return make_plan(
+        recipe, options, source, target, options.workers or executor.capacity(recipe.device)
+    )

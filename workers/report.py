@@ -26,3 +26,4 @@ class Report(BaseModel):
     retries: int = Field(description="Strips that were run again.")
     clipped: int = Field(description="Samples that did not fit an integer result.")
     vector_unit: str = Field(description="The instructions that the leaves were built for.")
+    device: str = Field("cpu", description="Where the leaves ran.")

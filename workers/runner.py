@@ -10,20 +10,19 @@ import numpy as np
 import psutil
 
 from haloband.planner.bands import Strip
+from haloband.planner.devices import device_for
 from haloband.planner.errors import JobError, RefusedError
 from haloband.planner.memory import describe_bytes
 from haloband.planner.options import Options
 from haloband.planner.plan import Plan
-from haloband.planner.planning import make_plan
 from haloband.planner.recipe import Recipe, make_recipe, marker
 from haloband.planner.steps.base import Step, network_channels
 from haloband.planner.steps.filters import Filter
 from haloband.planner.steps.implied import Crop, Halve, UnderAlpha
-from haloband.workers.cpu.cache import leaf_address
-from haloband.workers.cpu.engine import DRIVER
 from haloband.workers.cpu.unit import host_unit
+from haloband.workers.devices import leaves_for
 from haloband.workers.executor import Executor, Ledger
-from haloband.workers.executors import executor_for
+from haloband.workers.executors import executor_for, plan_for
 from haloband.workers.formats.meaning import Meaning
 from haloband.workers.formats.overviews import level_source
 from haloband.workers.formats.places import Location, Place, locate
@@ -81,7 +80,7 @@ class Job:
         unit = host_unit().name
         if isinstance(self.executor, Threads):
             # The code that runs leaves is part of a worker's idle size.
-            leaf_address(DRIVER)
+            leaves_for(plan)
 
         def report() -> Report:
             result, on_actors = plan.recipe.result, max(ledger.peak_memory for ledger in ledgers)
@@ -102,6 +101,7 @@ class Job:
                 retries=sum(ledger.retries for ledger in ledgers),
                 clipped=ledgers[0].clipped,
                 vector_unit=unit,
+                device=target.request.options.device,
             )
 
         with Attempt(self.origin, [each.target for each in self.passes], self.key()) as attempt:
@@ -148,6 +148,7 @@ def prepare(
     recipe, written = _result(opened, steps, options, place, name)
     written.check()
     executor = executor or executor_for(options.cluster)
+    executor.require(recipe.device)
     passes = _passes(opened, recipe, written, options, executor)
     job = Job(passes, executor, origin, lambda: job_key(origin, digest(steps), options))
     if not options.cluster and (need := job.plan.peak_memory) > (
@@ -186,7 +187,7 @@ def recipe_for(source: StoredSource, steps: Sequence[Step], options: Options) ->
     steps = [_under_alpha(s, source.meaning, source) if isinstance(s, Filter) else s for s in steps]
     if options.region:
         steps.append(Crop(region=options.region, size=(image.height, image.width)))
-    return make_recipe(image, steps, source.dtype_for(options.dtype))
+    return make_recipe(image, steps, source.dtype_for(options.dtype), device_for(options))
 
 
 def _under_alpha(step: Step, meaning: Meaning, source: StoredSource) -> Step:
@@ -225,8 +226,7 @@ def _passes(
     options: Options,
     executor: Executor,
 ) -> tuple[Pass, ...]:
-    workers = options.workers or executor.capacity()
-    plan = make_plan(recipe, options, source.storage, target.storage, workers)
+    plan = plan_for(executor, recipe, options, source.storage, target.storage)
     if len(plan.phases) > 1:
         # Results of earlier phases spill where the record is kept.
         plan = replace(plan, scratch=str(target.staging.record.parent))
@@ -236,8 +236,8 @@ def _passes(
         above = level_source(target.at(level - 1))
         step: Step = Halve(labels=recipe.labels or above.image.dtype == bool)
         halved = make_recipe(
-            above.image, [_under_alpha(step, target.request.meaning, above)], "same"
+            above.image, [_under_alpha(step, target.request.meaning, above)], "same", recipe.device
         )
-        plan = make_plan(halved, options, above.storage, target.storage, workers)
+        plan = plan_for(executor, halved, options, above.storage, target.storage)
         passes.append(Pass(above, plan, target.at(level)))
     return tuple(passes)

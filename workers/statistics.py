@@ -1,14 +1,20 @@
 """Gathering whole-image statistics. Parts combine exactly, so their order and number never show."""
 
+import sys
 from collections.abc import Mapping
 from fractions import Fraction
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from haloband.planner.graph import Node
-from haloband.planner.image import Array
+from haloband.planner.image import Array, on_host
 from haloband.planner.layers.statistics import DIGIT, Percentiles, Total
+from haloband.planner.ranges import Span
+
+TOGETHER = 1 << 14
+"""Channels are summed in one go, up to this many samples."""
 
 
 class Found(NamedTuple):
@@ -37,7 +43,9 @@ def part_of(node: Node, samples: Array, earlier: Found | None) -> Array:
     if node.op.function == "max":
         # Zeros of either sign are equal, and must not depend on which came first.
         return np.array([channel.max() + 0.0 for channel in channels], float)
-    return np.array([_exact_sum(channel) for channel in channels], object)
+    groups = Span(0, len(samples)).cuts(max(1, TOGETHER // len(channels[0])))
+    sums = (_exact_sums(np.array(channels[group.slice()], float)) for group in groups)
+    return np.array(list(chain(*sums)), object)
 
 
 def combined(node: Node, a: Array, b: Array) -> Array:
@@ -67,22 +75,25 @@ def earlier_pass(
     return statistics[origins[node.inputs[1]], frame] if len(node.inputs) > 1 else None
 
 
-def _exact_sum(values: Array) -> Fraction | float:
-    """A float only if some value is not finite."""
-    finite = np.isfinite(values)
-    if not finite.all():
-        with np.errstate(invalid="ignore"):
-            return float(values[~finite].sum())
-    fractions, exponents = np.frexp(values.astype(float))
-    lowest, total = int(exponents.min()), 0
+def _exact_sums(values: Array) -> list[Fraction | float]:
+    """Of each row, which is overwritten. A float only if some value is not finite."""
+    wild = ~np.isfinite(values)
+    with np.errstate(invalid="ignore"):
+        specials = values.sum(axis=1, where=wild).tolist()
+    values[wild] = 0
+    fractions, exponents = np.frexp(values)
+    lowest, totals = int(exponents.min()), [0] * len(values)
+    span = int(exponents.max()) - lowest + 1
+    bins = (exponents + (span * np.arange(len(values))[:, None] - lowest)).ravel()
     # Pieces of 18 bits add up exactly in float64, exponent by exponent.
-    for _ in range(3):
+    for place in (36, 18, 0):
         fractions, pieces = np.modf(fractions * (1 << 18))
-        sums = np.bincount(exponents - lowest, pieces)
-        total = (total << 18) + sum(
-            int(sums[shift]) << shift for shift in np.flatnonzero(sums).tolist()
-        )
-    return total * Fraction(2) ** (lowest - 54)
+        sums = np.bincount(bins, pieces.ravel())
+        filled = np.flatnonzero(sums)
+        for at, piece in zip(filled.tolist(), sums[filled].tolist(), strict=True):
+            totals[at // span] += int(piece) << at % span + place
+    unit = Fraction(2) ** (lowest - 54)
+    return [special or total * unit for special, total in zip(specials, totals, strict=True)]
 
 
 def _rounded(total: Fraction | float) -> float:
@@ -105,17 +116,22 @@ class Search(NamedTuple):
 
 def _digit_counts(op: Percentiles, values: Array, search: Search | None) -> Array:
     """For each sample sought, how often each next digit occurs. A last count is of NaN."""
-    holes = np.isnan(values)
-    bits, width = values[~holes].view(f"i{values.itemsize}"), 8 * values.itemsize
-    # Keys sort as the numbers do.
-    keys = (bits ^ ((bits >> (width - 1)) | np.iinfo(bits.dtype).min)).view(f"u{values.itemsize}")
-    leading = keys >> (width - op.settled - DIGIT)
+    # Samples on a GPU are counted there.
+    library: Any = np if isinstance(values, np.ndarray) else sys.modules["torch"]
+    holes, width = values != values, 8 * values.itemsize
+    bits = values[~holes].view(getattr(library, f"int{width}"))
+    # Read without a sign, keys sort as the numbers do.
+    keys = bits ^ ((bits >> (width - 1)) | -(1 << width - 1))
     counts = {}
     for prefix in set(search.prefixes) if search else (0,):
-        digits = leading[leading >> DIGIT == prefix] & ((1 << DIGIT) - 1) if search else leading
-        counts[prefix] = np.append(
-            np.bincount(digits.astype(np.intp), minlength=1 << DIGIT), holes.sum()
+        chosen = (
+            keys[(keys >> (width - op.settled)) & ((1 << op.settled) - 1) == prefix]
+            if search
+            else keys
         )
+        digits = (chosen >> (width - op.settled - DIGIT)) & ((1 << DIGIT) - 1)
+        found = on_host(library.bincount(digits, minlength=1 << DIGIT))
+        counts[prefix] = np.append(np.asarray(found), int(holes.sum()))
     return np.array([counts[prefix] for prefix in (search.prefixes if search else (0,))])
 
 

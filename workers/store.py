@@ -10,25 +10,16 @@ from typing import IO
 import numpy as np
 
 from haloband.planner.errors import JobError
-from haloband.planner.graph import Node
 from haloband.planner.image import Array, Box
 from haloband.planner.ranges import Span
 from haloband.workers.boxes import meeting
 
 
-def blank(node: Node, box: Box, interleaved: bool) -> Array:
-    """An array for `box` of a stage's result. Each of its rows is one run of bytes."""
-    frames, rows, columns = (span.size for span in box)
-    if interleaved:
-        return np.empty((frames, rows, columns, node.channels), node.dtype).transpose(0, 3, 1, 2)
-    return np.empty((frames, rows, node.channels, columns), node.dtype).transpose(0, 2, 1, 3)
-
-
 class Shelf:
     """The strips of one stage."""
 
-    def __init__(self, node: Node, interleaved: bool) -> None:
-        self.node, self.interleaved = node, interleaved
+    def __init__(self, blank: Callable[[Box], Array]) -> None:
+        self.blank = blank
         self.strips: dict[Box, Array | int] = {}
         """Pixels, or where they start in the file."""
         self.file: IO[bytes] | None = None
@@ -47,7 +38,7 @@ class Shelf:
         if isinstance(pixels, int):
             assert self.file
             start, origin = pixels, part._replace(columns=strip.columns)
-            pixels = blank(self.node, origin, self.interleaved)
+            pixels = self.blank(origin)
             row = pixels[0, :, 0].nbytes
             for frame, rows in enumerate(pixels, part.frames.start - strip.frames.start):
                 lines = frame * strip.rows.size + part.rows.start - strip.rows.start
@@ -63,11 +54,11 @@ class Store:
         self._lock = threading.Lock()
         self._shelves: dict[int, Shelf] = {}
 
-    def put(self, stage: int, node: Node, interleaved: bool, box: Box, pixels: Array) -> None:
+    def put(self, stage: int, blank: Callable[[Box], Array], box: Box, pixels: Array) -> None:
         """Keeps `pixels`, which came from `blank`."""
         try:
             with self._lock:
-                shelf = self._shelves.setdefault(stage, Shelf(node, interleaved))
+                shelf = self._shelves.setdefault(stage, Shelf(blank))
                 if (
                     sum(each.held for each in self._shelves.values()) + pixels.nbytes
                     <= self._allowance
@@ -104,7 +95,7 @@ class Store:
             return None
         if len(parts) == 1:
             return shelf.read(*parts.popitem())
-        whole = blank(shelf.node, box, shelf.interleaved)
+        whole = shelf.blank(box)
         for strip, part in parts.items():
             whole[_within(part, box)] = shelf.read(strip, part)
         return whole

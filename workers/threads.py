@@ -4,18 +4,26 @@ import threading
 from contextlib import closing, nullcontext
 from functools import partial
 
+from haloband.planner.devices import CPU, Device
 from haloband.planner.plan import Phase
 from haloband.workers import crew
 from haloband.workers.band import Band
 from haloband.workers.cores import usable_cores
 from haloband.workers.cpu.engine import arena
+from haloband.workers.devices import require_gpu
 from haloband.workers.executor import Ledger
 from haloband.workers.formats.protocol import Source
 
 
 class Threads:
-    def capacity(self) -> int:
+    address = None
+
+    def capacity(self, device: Device = CPU) -> int:
         return usable_cores()
+
+    def require(self, device: Device) -> None:
+        if device.gpu:
+            require_gpu()
 
     def execute(self, source: Source, ledger: Ledger) -> None:
         with closing(source.reader()) as reader, closing(ledger.target.writer()) as writer:

@@ -6,7 +6,7 @@ from haloband.planner.image import Array, Box
 from haloband.planner.plan import Plan
 from haloband.planner.ranges import ROWS, Span
 from haloband.planner.recipe import marker
-from haloband.workers.cpu.engine import Window
+from haloband.workers.engine import Window
 
 
 def fill_void(

@@ -8,10 +8,12 @@ import numpy as np
 from haloband.planner.graph import FLOAT64, Node, Statistic, spread
 from haloband.planner.layers.channels import concatenate, select
 from haloband.planner.layers.pooling import Maximum
-from haloband.planner.ops import Stencil, cast, pad, pointwise, slide
+from haloband.planner.ops import Pair, Stencil, cast, device_of, pad, pointwise, slide
 
 FOLD = 16
 """Leaves first combine this many rows, on a grid anchored to the image, to leave less to gather."""
+GPU_FOLD = 256
+"""A GPU then combines this many columns, so that little crosses the bus."""
 DIGIT = 16
 """Bits of a percentile that each pass over the image settles."""
 
@@ -55,12 +57,17 @@ def is_whole_image(node: Node) -> bool:
 
 def total(*nodes: Node, function: Literal["sum", "max"] = "sum") -> Node:
     """In float64, for the channels of all `nodes`, from one pass over the image."""
-    height = nodes[0].size[0]
-    rows = min(FOLD, height)
     kind, neutral = (Stencil, 0.0) if function == "sum" else (Maximum, -np.inf)
-    fold = kind(np.ones((1, rows, 1)), (rows, 1))
-    padded = (pad(node, (0, 0), (-height % rows, 0), "constant", neutral) for node in nodes)
-    folded = concatenate([slide(node, fold) for node in padded])
+
+    def fold(node: Node, most: Pair) -> Node:
+        rows, columns = map(min, most, node.size)
+        after = (-node.size[0] % rows, -node.size[1] % columns)
+        window = kind(np.ones((1, rows, columns)), (rows, columns))
+        return slide(pad(node, (0, 0), after, "constant", neutral), window)
+
+    folded = concatenate([fold(node, (FOLD, 1)) for node in nodes])
+    if device_of(folded).gpu:
+        folded = fold(cast(folded, FLOAT64), (1, GPU_FOLD))
     return Node(Total(function), (folded,), folded.channels, (1, 1), FLOAT64)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from haloband.planner.graph import Node
-from haloband.planner.ops import Conv, Pad, Pair, Pointwise, pad
+from haloband.planner.ops import Conv, Pad, Pair, Pointwise, device_of, pad
 from haloband.planner.ranges import AXES, Axis, Border, Reach, ceil_to
 
 TILE = 4
@@ -53,6 +53,8 @@ def winograd(node: Node, op: Conv, before: Pair, after: Pair, border: Border) ->
     """The layer in tiles, if they suit it and are faster."""
     rows, columns = op.weights.shape[2:]
     if rows != columns or rows not in POINTS or op.stride != (1, 1) or max(op.dilation) > 16:
+        return None
+    if device_of(node).gpu:
         return None
     height, width = (node.size[a] + before[a] + after[a] for a in AXES)
     size = op.output_size((height, width))

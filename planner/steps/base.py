@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from haloband.planner.errors import RefusedError
-from haloband.planner.image import Array
+from haloband.planner.image import Array, on_host
 from haloband.planner.signal import Signal
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ def _weights(value: Any) -> Array | str:
     if isinstance(value, str | os.PathLike):
         return str(value)
     try:
-        array = np.array(value, order="C")
+        array = np.array(on_host(value), order="C")
     except (ValueError, TypeError, RuntimeError):
         raise ValueError("must be an array, or lists of equal length") from None
     if array.dtype.kind not in "biuf" or not array.size:

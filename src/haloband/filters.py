@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from haloband.pipeline import Layer, Nodata, Pipeline, Recent
 from haloband.planner.filtering import Mode
-from haloband.planner.image import Array
+from haloband.planner.image import Array, is_on_card, on_host
 from haloband.planner.steps.layers import Activation, PaddingMode
 
 REMEMBERED_BYTES = 16 << 20
@@ -36,6 +36,7 @@ def correlate(
     memory: int | str | None = None,
     device: str = "cpu",
     precision: str = "float32",
+    device_memory: int | str | None = None,
 ) -> Array:
     """Correlates each plane with `kernel`, as `scipy.ndimage.correlate` does."""
     pipeline = _pipeline(
@@ -50,7 +51,7 @@ def correlate(
     )
     return pipeline(
         image, axes=axes, dtype=dtype, out=out, nodata=nodata, cluster=cluster, workers=workers,
-        bands=bands, memory=memory, device=device, precision=precision,
+        bands=bands, memory=memory, device=device, precision=precision, device_memory=device_memory,
     )  # fmt: skip
 
 
@@ -73,6 +74,7 @@ def convolve(
     memory: int | str | None = None,
     device: str = "cpu",
     precision: str = "float32",
+    device_memory: int | str | None = None,
 ) -> Array:
     """Convolves each plane with `kernel`, as `scipy.ndimage.convolve` does."""
     pipeline = _pipeline(
@@ -87,7 +89,7 @@ def convolve(
     )
     return pipeline(
         image, axes=axes, dtype=dtype, out=out, nodata=nodata, cluster=cluster, workers=workers,
-        bands=bands, memory=memory, device=device, precision=precision,
+        bands=bands, memory=memory, device=device, precision=precision, device_memory=device_memory,
     )  # fmt: skip
 
 
@@ -110,6 +112,7 @@ def gaussian_filter(
     memory: int | str | None = None,
     device: str = "cpu",
     precision: str = "float32",
+    device_memory: int | str | None = None,
 ) -> Array:
     """A Gaussian blur or derivative of each plane. Pairs are for rows, then columns."""
     pipeline = _pipeline(
@@ -124,7 +127,7 @@ def gaussian_filter(
     )
     return pipeline(
         image, axes=axes, dtype=dtype, out=out, nodata=nodata, cluster=cluster, workers=workers,
-        bands=bands, memory=memory, device=device, precision=precision,
+        bands=bands, memory=memory, device=device, precision=precision, device_memory=device_memory,
     )  # fmt: skip
 
 
@@ -145,12 +148,13 @@ def uniform_filter(
     memory: int | str | None = None,
     device: str = "cpu",
     precision: str = "float32",
+    device_memory: int | str | None = None,
 ) -> Array:
     """The mean of a rectangle around each sample. A pair is rows, then columns."""
     pipeline = _pipeline(Pipeline, op="box", size=size, mode=mode, cval=cval, fill_holes=fill_holes)
     return pipeline(
         image, axes=axes, dtype=dtype, out=out, nodata=nodata, cluster=cluster, workers=workers,
-        bands=bands, memory=memory, device=device, precision=precision,
+        bands=bands, memory=memory, device=device, precision=precision, device_memory=device_memory,
     )  # fmt: skip
 
 
@@ -175,6 +179,7 @@ def conv2d(
     memory: int | str | None = None,
     device: str = "cpu",
     precision: str = "float32",
+    device_memory: int | str | None = None,
 ) -> Array:
     """A layer as `torch.nn.Conv2d`. `padding` may also be ((top, bottom), (left, right))."""
     pipeline = _pipeline(
@@ -191,7 +196,7 @@ def conv2d(
     )
     return pipeline(
         x, axes=axes, dtype=dtype, out=out, nodata=nodata, cluster=cluster, workers=workers,
-        bands=bands, memory=memory, device=device, precision=precision,
+        bands=bands, memory=memory, device=device, precision=precision, device_memory=device_memory,
     )  # fmt: skip
 
 
@@ -208,4 +213,4 @@ def _frozen(value: Any) -> Any:
         return value.shape, value.dtype, value.tobytes()
     if isinstance(value, list | tuple):
         return tuple(map(_frozen, value))
-    return []
+    return _frozen(on_host(value)) if is_on_card(value) else []

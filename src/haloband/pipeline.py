@@ -1,7 +1,9 @@
 """Pipelines: steps validated once, and run on any number of images."""
 
+import importlib
 import json
 import os
+import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
@@ -10,16 +12,18 @@ from typing import Any, Generic, Literal, Self, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from haloband.planner.devices import device_for
 from haloband.planner.errors import RefusedError
-from haloband.planner.image import Array, Image, infer_axes
+from haloband.planner.image import ON_CARD, Array, Image, infer_axes, is_on_card
 from haloband.planner.options import Options, parse_options
 from haloband.planner.plan import Plan
 from haloband.planner.planning import make_plan
 from haloband.planner.recipe import make_recipe
 from haloband.planner.steps import StepLike, parse_pipeline, parse_steps
 from haloband.planner.steps.base import Step, network_channels
+from haloband.workers.devices import require_gpu
 from haloband.workers.executor import Executor, Ledger
-from haloband.workers.executors import array_storage, executor_for
+from haloband.workers.executors import array_storage, executor_for, plan_for
 from haloband.workers.formats.arrays import ArrayImage
 from haloband.workers.formats.protocol import Source
 from haloband.workers.results import blank
@@ -61,6 +65,7 @@ class Pipeline:
         self.steps: tuple[Step, ...] = _loaded(parse_steps(steps), Path())
         self._planar = False
         self._plans: Recent[Plan] = Recent(16)
+        self._residents: Recent[Any] = Recent(16)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -96,23 +101,25 @@ class Pipeline:
         memory: int | str | None = None,
         device: str = "cpu",
         precision: str = "float32",
+        device_memory: int | str | None = None,
     ) -> Array:
-        """Runs the steps on an array, which is never changed."""
+        """Runs the steps on an array, which is never changed.
+
+        An array on a GPU gives one of its own library, on that GPU.
+        """
+        rest = (nodata, cluster, workers, bands, memory, device, precision, device_memory)
+        if is_on_card(array):
+            return self._on_card(array, out, (axes, dtype, *rest))
         pixels = array if type(array) is np.ndarray else _as_numpy(array)
-        if out is not None and dtype is None:
-            dtype = getattr(out, "dtype", None)
-        values = (axes, dtype, nodata, cluster, workers, bands, memory, device, precision)
-        executor = executor_for(cluster)
-
-        def options() -> Options:
-            return parse_options(dict(zip(_OPTIONS, values, strict=True)))
-
+        if isinstance(out, np.ndarray) and dtype is None:
+            dtype = out.dtype
+        values, executor = (axes, dtype, *rest), executor_for(cluster)
         source: Source
         if pixels is None:
-            source, plan, pixels = self._foreign(array, options(), executor)
+            source, plan, pixels = self._foreign(array, _options(values), executor)
         else:
             key, held = (pixels.shape, pixels.dtype, values), pixels
-            plan = self._plans.get(key, lambda: self._plan(held, options(), executor))
+            plan = self._plans.get(key, lambda: self._plan(held, _options(values), executor))
             source = ArrayImage(plan.recipe.source, pixels)
         result = plan.recipe.result
         if out is None:
@@ -124,10 +131,38 @@ class Pipeline:
 
     def plan(self, array: ArrayLike, options: Options) -> Plan:
         """What `haloband.plan` gives for an array."""
+        if is_on_card(array):
+            return self._card_plan(_card_arrays(options).as_tensor(array), options)
         pixels, executor = _as_numpy(array), executor_for(options.cluster)
         if pixels is None:
             return self._foreign(array, options, executor)[1]
         return self._plan(pixels, options, executor)
+
+    def _on_card(self, array: Any, out: Any, values: tuple[Any, ...]) -> Array:
+        arrays = sys.modules.get(_CARD_ARRAYS) or _card_arrays(_options(values))
+        if out is not None and not is_on_card(out):
+            raise RefusedError("the input is on a GPU and out is not: give an array on that GPU")
+        source = arrays.as_tensor(array)
+        target = None if out is None else arrays.as_tensor(out, written=True)
+
+        def make() -> Any:
+            options = _options(values)
+            if target is not None and options.dtype is None:
+                options = options.model_copy(update={"dtype": arrays.dtype_of(target).name})
+            return arrays.Resident(self._card_plan(source, options), source, target)
+
+        resident = self._residents.get((arrays.layout(source), arrays.layout(target), values), make)
+        result = resident(source, target)
+        if source is not array or target is not out:
+            # Another library may use or free its array on a stream that PyTorch does not know.
+            resident.wait()
+        made: Array = arrays.like(array, result) if out is None else out
+        return made
+
+    def _card_plan(self, tensor: Any, options: Options) -> Plan:
+        image = self._image(tuple(tensor.shape), _card_arrays(options).dtype_of(tensor), options)
+        recipe = make_recipe(image, self.steps, options.dtype, device_for(options))
+        return make_plan(recipe, options, ON_CARD, ON_CARD, 1)
 
     def _foreign(
         self, array: Any, options: Options, executor: Executor
@@ -136,20 +171,22 @@ class Pipeline:
         from haloband.workers.formats.foreign import array_source, backing
 
         source = array_source(array, options, network_channels(self.steps), planar=self._planar)
-        recipe = make_recipe(source.image, self.steps, source.dtype_for(options.dtype))
-        workers = options.workers or executor.capacity()
-        plan = make_plan(recipe, options, source.storage, array_storage(executor), workers)
+        device = device_for(options)
+        recipe = make_recipe(source.image, self.steps, source.dtype_for(options.dtype), device)
+        plan = plan_for(executor, recipe, options, source.storage, array_storage(executor))
         return source, plan, backing(array)
 
     def _plan(self, pixels: Array, options: Options, executor: Executor) -> Plan:
-        channels = network_channels(self.steps)
-        axes = options.axes or infer_axes(pixels.shape, channels, planar=self._planar)
-        nodata = None if options.nodata == "none" else options.nodata
-        recipe = make_recipe(
-            Image(pixels.shape, axes, pixels.dtype, nodata), self.steps, options.dtype
+        image, device = self._image(pixels.shape, pixels.dtype, options), device_for(options)
+        recipe, held = (
+            make_recipe(image, self.steps, options.dtype, device),
+            array_storage(executor),
         )
-        held = array_storage(executor)
-        return make_plan(recipe, options, held, held, options.workers or executor.capacity())
+        return plan_for(executor, recipe, options, held, held)
+
+    def _image(self, shape: tuple[int, ...], dtype: np.dtype[Any], options: Options) -> Image:
+        axes = options.axes or infer_axes(shape, network_channels(self.steps), planar=self._planar)
+        return Image(shape, axes, dtype, None if options.nodata == "none" else options.nodata)
 
 
 class Layer(Pipeline):
@@ -170,7 +207,23 @@ _OPTIONS = (
     "memory",
     "device",
     "precision",
+    "device_memory",
 )
+_CARD_ARRAYS = "haloband.workers.gpu.arrays"
+
+
+def _options(values: Sequence[Any]) -> Options:
+    return parse_options(dict(zip(_OPTIONS, values, strict=True)))
+
+
+def _card_arrays(options: Options) -> Any:
+    """The module for arrays on a GPU, once `options` are seen to suit one."""
+    if options.device != "cuda":
+        raise RefusedError("the array is on a GPU: set device to cuda, or move it to main memory")
+    if options.cluster:
+        raise RefusedError("an array on a GPU is computed where it is: leave cluster out")
+    require_gpu()
+    return importlib.import_module(_CARD_ARRAYS)
 
 
 def _as_numpy(array: Any) -> Array | None:

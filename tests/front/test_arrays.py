@@ -41,7 +41,8 @@ def test_a_warm_call_loads_no_compiler_and_no_cluster():
         (IMAGE, {"memory": "lots"}, "memory"),
         (IMAGE, {"dtype": "text"}, "not a sample type"),
         (IMAGE, {"dtype": "complex64"}, "the result is real"),
-        (IMAGE, {"device": "cuda"}, "device"),
+        (IMAGE, {"device": "tpu"}, "device"),
+        (IMAGE, {"precision": "float16"}, "needs a GPU"),
         (IMAGE, {"out": np.ones((40, 49), np.float32)}, r"must be float32 of shape \(40, 50\)"),
         (IMAGE, {"out": IMAGE}, "overlaps the input"),
         (IMAGE, {"out": IMAGE[::-1]}, "overlaps the input"),
@@ -86,3 +87,23 @@ def test_a_forked_child_can_filter():
     if not (child := os.fork()):
         os._exit(not np.array_equal(hb.gaussian_filter(IMAGE, 1, workers=2), expected))
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("setup", "cause"),
+    [
+        ("sys.modules['triton'] = None", r"pip install 'haloband[gpu]'"),
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = ''", "device cuda "),
+    ],
+)
+@pytest.mark.parametrize("cluster", ["", "--cluster=local"])
+def test_cuda_is_refused_without_the_extra_or_a_gpu(setup, cause, cluster, tmp_path):
+    np.save(tmp_path / "in.npy", IMAGE)
+    program = f"import os, sys; {setup}; from haloband.cli import main; main()"
+    job = f"run in.npy out.npy sobel --device=cuda {cluster}".split()
+    done = subprocess.run(
+        [sys.executable, "-c", program, *job], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 2
+    assert cause in done.stderr
+    assert [file.name for file in tmp_path.iterdir()] == ["in.npy"]

@@ -143,10 +143,12 @@ def test_a_graph_matches_with_the_same_bits_for_any_bands(graph, tmp_path):
 @pytest.mark.parametrize("graph", [squeeze_and_excite, style_transfer, unet])
 def test_little_memory_changes_no_bit(graph, tmp_path):
     (_, pipeline), x = built(graph, tmp_path), noise(1, 3, 360, 1400)
-    plan = hb.plan(x, pipeline, memory="12MiB", workers=2)
+    little = {"memory": "12MiB", "device_memory": "8MiB", "workers": 2}
+    plan = hb.plan(x, pipeline, **little)
     assert plan.peak_memory <= 12 << 20
+    assert plan.device_memory <= 8 << 20
     assert min(phase.strip[2] for phase in plan.phases) < 700
-    assert_same_bits(pipeline(x, memory="12MiB", workers=2), pipeline(x))
+    assert_same_bits(pipeline(x, **little), pipeline(x))
 
 
 def fixed_shuffle(net, height, width):

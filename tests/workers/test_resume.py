@@ -145,7 +145,7 @@ def change_an_option(monkeypatch):
 
 
 def upgrade(monkeypatch):
-    monkeypatch.setattr(key, "product_version", lambda: "9")
+    monkeypatch.setattr(key, "BITS", "9")
 
 
 def change_the_processor(monkeypatch):

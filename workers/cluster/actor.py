@@ -1,12 +1,13 @@
-"""The Ray actor: one computing thread, which the jobs that are open on it take in turns."""
+"""The Ray actor: its computing threads, which the jobs that are open on it take in turns."""
 
 import os
 import pickle
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,11 +15,12 @@ import ray
 
 from haloband.planner.errors import HalobandError, RefusedError
 from haloband.planner.image import Box
+from haloband.planner.phasing import ACTOR_THREADS
 from haloband.workers.cluster.parcels import Parcel, pack
 from haloband.workers.cluster.work import Hello, Outcome, as_job_error, storage_settings
-from haloband.workers.cpu.cache import leaf_address
-from haloband.workers.cpu.engine import DRIVER, arena
+from haloband.workers.cpu.engine import Processor, arena
 from haloband.workers.cpu.unit import host_unit
+from haloband.workers.devices import gpus
 from haloband.workers.gauge import Gauge
 from haloband.workers.resume.key import product_version
 
@@ -47,21 +49,25 @@ class Job:
         self.since: dict[int, float] = {}
         """When each thread began the step that it is in."""
 
-    def run(self, items: list[Any], computer: ThreadPoolExecutor) -> Outcome:
+    def run(self, items: list[Any], computer: ThreadPoolExecutor, threads: int) -> Outcome:
         """One lease. While it is synced, the next is already being computed."""
         results: list[Any] = []
+        running: deque[Future[Any]] = deque()
         seconds, failure = 0.0, None
         try:
             started = self.desk.start(items[0])
             with self.turn:
                 began = time.monotonic()
-                for index in range(1, len(items) + 1):
-                    if self.closing:
-                        break
-                    following = self.desk.start(items[index]) if index < len(items) else None
-                    results.append(computer.submit(self.timed, self.desk.finish, started).result())
-                    started, seconds = following, time.monotonic() - began
+                for index in range(1, len(items) + threads):
+                    if index <= len(items) and not self.closing:
+                        following = self.desk.start(items[index]) if index < len(items) else None
+                        running.append(computer.submit(self.timed, self.desk.finish, started))
+                        started = following
+                    if running and index >= threads:
+                        results.append(running.popleft().result())
+                        seconds = time.monotonic() - began
         except Exception as error:
+            wait(running)
             failure = as_job_error(error)
         try:
             with self.syncing:
@@ -88,12 +94,15 @@ _ENDED.closing = True
 class Worker:
     """Calls arrive in any order and on several threads."""
 
-    def __init__(self, vector_unit: str) -> None:
+    def __init__(self, vector_unit: str, gpu: bool, card: str | None) -> None:
         """Every node runs the driver's leaves, so a mixed cluster still gives one set of bits."""
         os.environ["HALOBAND_VECTOR_UNIT"] = vector_unit
         host_unit.cache_clear()
         self._jobs: dict[str, Job] = {}
-        self._computer = ThreadPoolExecutor(1, "haloband")
+        if card is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = card
+        self._gpu, self._threads = gpu, ACTOR_THREADS if gpu else 1
+        self._computer = ThreadPoolExecutor(self._threads, "haloband")
 
     def hello(self) -> Hello:
         node = ray.get_runtime_context().get_node_id()
@@ -101,7 +110,8 @@ class Worker:
             fits = bool(host_unit())
         except RefusedError:
             fits = False
-        return Hello(node, socket.gethostname(), os.getpid(), product_version(), fits)
+        card = next(iter(gpus()), None) if self._gpu else None
+        return Hello(node, socket.gethostname(), os.getpid(), product_version(), fits, card)
 
     def open(self, name: str, work: bytes, storage: dict[str, str] | None) -> HalobandError | None:
         """`storage` replaces this process's own settings for buckets."""
@@ -111,7 +121,7 @@ class Worker:
             os.environ.update(storage)
         job = self._jobs[name] = Job(name)
         try:
-            job.timed(leaf_address, DRIVER)
+            job.timed(Processor)
             job.desk = job.timed(lambda: pickle.loads(work).open(job))
             job.stack.callback(job.desk.close)
             # The code that the job has loaded is part of a worker's idle size.
@@ -130,7 +140,7 @@ class Worker:
                 if news is not None and edition > job.edition:
                     job.desk.brief(pickle.loads(news))
                     job.edition = edition
-            return job.run(items, self._computer)
+            return job.run(items, self._computer, self._threads)
 
     @ray.method(concurrency_group="halos")
     def rows(self, name: str, stage: int, box: Box, parts: int) -> Parcel:

@@ -92,7 +92,7 @@ class BandDealer(Dealer[Strip]):
             leases = self._ledger.leases(phase)
             if phase == plan.phases[-1] and isinstance(self._ledger.target, ArrayImage):
                 # A lease's pixels wait in the actor's memory until it ends.
-                self.longest = 1
+                self.longest = plan.threads
             self.crew.usual = plan.seconds * plan.workers / max(leases.left, 1)
             self._holdings = {
                 stage: self._holdings[stage]

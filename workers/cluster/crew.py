@@ -168,7 +168,19 @@ class Crew:
                 f"node {hello.host} has haloband {hello.version} and the driver has "
                 f"{product_version()}: install one version everywhere",
             )
-        elif not hello.fits:
+        elif self._pool.gpu and not hello.card:
+            self._reject(
+                member,
+                f"node {hello.host} cannot use its GPU: check its driver, and install "
+                "haloband[gpu] there",
+            )
+        elif others := {m.hello.card for m in self.members if m.hello} - {hello.card}:
+            self._reject(
+                member,
+                f"node {hello.host} has a {hello.card} and another a {others.pop()}, whose bits "
+                "may differ: give the cluster one kind of GPU",
+            )
+        elif not hello.fits and not self._pool.gpu:
             self._reject(
                 member,
                 f"node {hello.host} cannot run the driver's {host_unit().name} leaves: "
@@ -246,8 +258,12 @@ class Crew:
         if guest and any(member.seat is not None for member in regular):
             self._dismiss(guest)
         elif not guest and not self._pool.session.embedded:
-            ages = (now - member.actor.born for member in regular)
-            if not any(m.hello for m in regular) and min(ages, default=0) > deadlines.LATE_START:
+            waited = min((now - member.actor.born for member in regular), default=0)
+            if any(member.hello for member in regular):
+                return
+            if self._pool.gpu and waited > deadlines.GPU_START:
+                raise ClusterError(f"no GPU of the cluster came free within {waited:.0f} s")
+            if not self._pool.gpu and waited > deadlines.LATE_START:
                 self._add(self._pool.guest())
 
     def _pulsed(self, member: Member, running: float) -> None:

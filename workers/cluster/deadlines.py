@@ -9,6 +9,8 @@ LATE_START = 5.0
 """An actor that has not started by now may be waiting for a CPU, so jobs go on without it."""
 START = 120.0
 """An actor that needs no CPU and has not started by now is stuck."""
+GPU_START = 600.0
+"""A job waits this long for its first GPU. No actor can stand in for one."""
 IDLE = 10.0
 """On a shared cluster, an actor with no job gives its CPU back after this."""
 STOP = 1.0

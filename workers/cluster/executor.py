@@ -4,8 +4,11 @@ from concurrent import futures
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from haloband.planner.devices import CPU, Device
+from haloband.planner.errors import RefusedError
 from haloband.workers.cluster import deadlines, session
 from haloband.workers.cores import usable_cores
+from haloband.workers.devices import gpus, require_gpu
 from haloband.workers.executor import Ledger
 from haloband.workers.formats.protocol import Source
 
@@ -23,11 +26,11 @@ class Cluster:
     address: str
     """`local`, `auto`, or a head's host and port."""
 
-    def pool(self) -> "Pool":
+    def pool(self, device: Device = CPU) -> "Pool":
         connected = session.connect(self.address)
         from haloband.workers.cluster.pool import pool_of
 
-        return pool_of(connected)
+        return pool_of(connected, gpu=device.gpu)
 
     def start(self, workers: int | None = None) -> None:
         """Connects now, and keeps `workers` actors warm even when they are idle."""
@@ -48,13 +51,28 @@ class Cluster:
         """Ends the actors, and Ray if it is embedded. No job may be running."""
         session.disconnect()
 
-    def capacity(self) -> int:
-        if self.address == "local" and not session.running():
-            return usable_cores()
-        return self.pool().capacity()
+    def capacity(self, device: Device = CPU) -> int:
+        if self._will_embed():
+            return max(1, len(gpus())) if device.gpu else usable_cores()
+        return max(1, self.pool(device).capacity())
+
+    def require(self, device: Device) -> None:
+        if not device.gpu:
+            return
+        if self._will_embed() or self.pool(device).session.embedded:
+            require_gpu()
+        elif not self.pool(device).capacity():
+            raise RefusedError(
+                "device cuda finds no GPU among the Ray cluster's resources: "
+                "add a node that has one, or set device to cpu"
+            )
+
+    def _will_embed(self) -> bool:
+        return self.address == "local" and not session.running()
 
     def execute(self, source: Source, ledger: Ledger) -> None:
-        pool = self.pool()
+        self.require(ledger.plan.recipe.device)
+        pool = self.pool(ledger.plan.recipe.device)
         from haloband.workers.cluster.bands import run_bands
 
         run_bands(pool, source, ledger)

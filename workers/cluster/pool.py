@@ -1,6 +1,7 @@
 """The actors of this process, kept warm between jobs and shared by those that run at once."""
 
 import functools
+import os
 import secrets
 import threading
 import time
@@ -16,6 +17,7 @@ from haloband.workers.cluster.session import Session
 from haloband.workers.cluster.work import Hello
 from haloband.workers.cores import usable_cores
 from haloband.workers.cpu.unit import host_unit
+from haloband.workers.devices import gpus
 
 PREFIX = "haloband-"
 EMBEDDED_ACTORS = 8
@@ -33,11 +35,15 @@ class Actor:
     born: float = field(default_factory=time.monotonic)
     idle_since: float = field(default_factory=time.monotonic)
     jobs: int = 0
+    card: str | None = None
+    """The GPU that it was given, on an embedded Ray."""
 
 
 class Pool:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    """Its actors each take a core or, with `gpu`, a GPU."""
+
+    def __init__(self, session: Session, gpu: bool) -> None:
+        self.session, self.gpu = session, gpu
         self.kept = 0
         """This many actors are never given back."""
         self._class: Any = ray.remote(concurrency_groups=GROUPS)(Worker)
@@ -49,7 +55,9 @@ class Pool:
             threading.Thread(target=self._give_back, daemon=True).start()
 
     def capacity(self) -> int:
-        return max(1, int(ray.cluster_resources().get("CPU", 0)))
+        if not self.gpu:
+            return max(1, int(ray.cluster_resources().get("CPU", 0)))
+        return len(gpus()) if self.session.embedded else int(ray.cluster_resources().get("GPU", 0))
 
     def actors(self) -> list[Actor]:
         with self._lock:
@@ -93,17 +101,28 @@ class Pool:
     def _start(self, *, guest: bool) -> Actor:
         name = PREFIX + secrets.token_hex(6)
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        asks, card = not (guest or self.session.embedded), self._freest_card()
         handle = self._class.options(
             name=name,
-            num_cpus=0 if guest or self.session.embedded else 1,
+            # CPU actors may hold every core of a GPU's node, and must not keep the GPU idle.
+            num_cpus=int(asks and not self.gpu),
+            num_gpus=int(asks and self.gpu),
             max_concurrency=CONCURRENCY,
             label_selector=here if guest else None,
             # Otherwise a job inside a placement group would wait for that group's own CPUs.
             scheduling_strategy="DEFAULT",
             enable_task_events=False,
-        ).remote(host_unit().name)
-        self._actors.append(Actor(name, handle, handle.hello.remote().future(), guest))
+        ).remote(host_unit().name, self.gpu, card)
+        self._actors.append(Actor(name, handle, handle.hello.remote().future(), guest, card=card))
         return self._actors[-1]
+
+    def _freest_card(self) -> str | None:
+        """An embedded Ray counts no GPUs, so its actors are dealt this process's."""
+        if not (self.gpu and self.session.embedded):
+            return None
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        cards = visible.split(",")[: len(gpus())] if visible else map(str, range(len(gpus())))
+        return min(cards, key=[actor.card for actor in self._actors].count)
 
     def _give_back(self) -> None:
         while not self._closed.wait(1):
@@ -120,9 +139,9 @@ class Pool:
 
 
 _lock = threading.Lock()
-_pool = functools.lru_cache(1)(Pool)
+_pool = functools.lru_cache(2)(Pool)
 
 
-def pool_of(session: Session) -> Pool:
+def pool_of(session: Session, *, gpu: bool = False) -> Pool:
     with _lock:
-        return _pool(session)
+        return _pool(session, gpu)

@@ -19,7 +19,7 @@ class Desk(Protocol):
         """Asks for whatever can travel while the item before is computed."""
 
     def finish(self, started: Any) -> Any:
-        """Does the work, on the actor's one computing thread. Returns what the driver is told."""
+        """Does the work, on a computing thread. Returns what the driver is told."""
 
     def sync(self) -> None:
         """Waits until the items finished so far would outlast this node."""
@@ -54,6 +54,8 @@ class Hello(NamedTuple):
     version: str
     fits: bool
     """Whether its processor can run the driver's leaves."""
+    card: str | None
+    """The kind of its GPU, if it was started for one and can use it."""
 
 
 class Outcome(NamedTuple):

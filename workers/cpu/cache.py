@@ -4,23 +4,20 @@ A file's name is a hash of the generators' sources, the compiler's version, the 
 variant, so it cannot be stale. It starts with a hash of its contents, so damage is noticed.
 """
 
-import atexit
 import contextlib
 import ctypes
 import functools
 import hashlib
-import os
-import shutil
-import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
-import platformdirs
 
+from haloband.planner import ops
 from haloband.planner.layers import winograd
+from haloband.workers.caches import folder
 from haloband.workers.cpu.abi import Variant
 from haloband.workers.cpu.unit import Unit, host_unit
 
@@ -60,28 +57,14 @@ def target_machine(unit: Unit) -> llvm.TargetMachine:
 
 
 @functools.cache
-def folder() -> Path:
-    """A folder that only this user can write to, since its files are run."""
-    path = Path(os.environ.get("HALOBAND_CACHE_DIR") or platformdirs.user_cache_dir("haloband"))
-    path /= "leaves"
-    try:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = path.stat()
-        if status.st_uid == os.getuid() and not status.st_mode & 0o022 and os.access(path, os.W_OK):
-            return path
-    except OSError:
-        pass
-    private = tempfile.mkdtemp(prefix="haloband-leaves-")
-    atexit.register(shutil.rmtree, private, ignore_errors=True)
-    return Path(private)
-
-
-@functools.cache
 def _sources() -> str:
     here = Path(__file__).parent
     files = [
         here / "abi.py",
         here / "compiler.py",
+        here.parent / "functions.py",
+        here.parent / "operand.py",
+        Path(ops.__file__),
         Path(winograd.__file__),
         *sorted((here / "leaves").glob("*.py")),
     ]
@@ -102,7 +85,7 @@ def _read(path: Path) -> bytes | None:
 
 
 def _machine_code(variant: Variant, name: str) -> bytes:
-    path = folder() / name
+    path = folder("leaves") / name
     if code := _read(path):
         return code
     from filelock import FileLock

@@ -7,12 +7,10 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary, proxy
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from haloband.planner.graph import Node, ordered
-from haloband.planner.image import Array
+from haloband.planner.image import Array, Box
 from haloband.planner.ops import Input, Rescale
-from haloband.planner.ranges import ROWS, Span, ceil_to
+from haloband.planner.ranges import Span, ceil_to
 from haloband.planner.stages import Stage
 from haloband.workers.cpu import abi
 from haloband.workers.cpu.buffers import aligned
@@ -21,9 +19,9 @@ from haloband.workers.cpu.exact import failures
 from haloband.workers.cpu.fusion import ignoring_holes
 from haloband.workers.cpu.linking import Linked
 from haloband.workers.cpu.lowering import Lowering
-from haloband.workers.cpu.packing.base import once
 from haloband.workers.cpu.program import Pieces, Program
 from haloband.workers.cpu.tasks import Held
+from haloband.workers.engine import Window, all_weight, as_real, blank
 
 KEPT_ARENA = 64 << 20
 """A thread keeps an arena of up to this many bytes for its next job."""
@@ -34,15 +32,6 @@ DRIVER = abi.Variant("driver")
 _COUNTS = struct.Struct("2q")
 _SLOT = struct.Struct("4q")
 _HEADER = bytes(abi.HEADER.itemsize)
-
-
-class Window(NamedTuple):
-    """Part of an input, in pieces that are each (frames, channels, rows, columns)."""
-
-    rows: tuple[Span, ...]
-    """Of each piece, in order."""
-    columns: Span
-    pieces: Sequence[Array]
 
 
 class Runnable(NamedTuple):
@@ -85,11 +74,10 @@ class Engine:
         rows: Span,
         columns: Span,
         out: Array,
-        marker: float | None = None,
-        counts: bool = False,
+        marker: float | None,
+        counts: bool,
     ) -> int:
-        """Fills `out`, with `marker` for NaN if it is of integers. Returns the samples clipped."""
-        target = _as_real(out) if out.dtype.kind == "c" else out
+        target = as_real(out) if out.dtype.kind == "c" else out
         windows = [_uniform(window) for window in windows]
         key = (
             rows,
@@ -139,24 +127,8 @@ class Engine:
         rounds, large = out.dtype.kind != "f", out.nbytes >= STREAMED_BYTES and out.flags.aligned
         result = self._held(out, marker if rounds else None)
         result = result._replace(large=large, counts=counts and rounds)
-        # Strips that touch no edge differ only in where they are, which a program does not know.
-        moved = rows.start - rows.start % stage.period[ROWS] if stage.is_inner(rows) else None
-        places = [
-            (
-                tuple((s.start - (moved or 0) * stage.density[ROWS][node], s.size) for s in w.rows),
-                w.columns,
-            )
-            for node, w in zip(stage.inputs, windows, strict=True)
-        ]
-        kind = (
-            moved is None,
-            rows.start - (moved or 0),
-            rows.size,
-            columns,
-            helds,
-            result,
-            *places,
-        )
+        placing = stage.placing(rows, (window.rows for window in windows))
+        kind = (placing, columns, helds, result, *(window.columns for window in windows))
         with self._lock:
             if len(self._runnables) > KEPT_PROGRAMS:
                 self._runnables.clear()
@@ -211,24 +183,36 @@ class Engine:
         return Runnable(addresses[0], addresses[1], size, programs)
 
     def _total(self, op: Rescale) -> Array:
-        def measure() -> Array:
-            nodes = ordered(op.total)
-            probe = Stage(tuple(nodes), (nodes[0],), self._stage.interleaved)
-            source: Node = nodes[0]
-            ones = np.broadcast_to(np.ones((), source.dtype), (1, source.channels, *source.size))
-            window = Window((Span(0, source.size[0]),), Span(0, source.size[1]), [ones])
-            out = np.empty((1, source.channels, 1, 1), source.dtype)
-            Engine(probe).run([window], Span(0, 1), Span(0, 1), out)
-            return out.ravel()[:1]
-
-        return once(op, None, measure)
+        return all_weight(op, self._stage.interleaved, Processor().run)
 
 
 _engines: WeakKeyDictionary[Stage, Engine] = WeakKeyDictionary()
 
 
-def engine_for(stage: Stage) -> Engine:
-    return _engines.get(stage) or _engines.setdefault(stage, Engine(stage))
+class Processor:
+    """The CPU's leaves."""
+
+    def __init__(self) -> None:
+        leaf_function(DRIVER)
+
+    def run(
+        self,
+        stage: Stage,
+        windows: Sequence[Window],
+        rows: Span,
+        columns: Span,
+        out: Array,
+        marker: float | None = None,
+        counts: bool = False,
+    ) -> int:
+        engine = _engines.get(stage) or _engines.setdefault(stage, Engine(stage))
+        return engine.run(windows, rows, columns, out, marker, counts)
+
+    def blank(self, stage: Stage, box: Box) -> Array:
+        return blank(stage, box)
+
+    def close(self) -> None:
+        """Each thread trims its own arena."""
 
 
 def _uniform(window: Window) -> Window:
@@ -241,14 +225,5 @@ def _uniform(window: Window) -> Window:
         ends = np.cumsum([span.size for span in window.rows])
         pieces = np.split(np.concatenate(pieces, axis=2), ends[:-1], axis=2)
     if pieces[0].dtype.kind == "c":
-        pieces = [_as_real(piece) for piece in pieces]
+        pieces = [as_real(piece) for piece in pieces]
     return window if pieces is window.pieces else window._replace(pieces=pieces)
-
-
-def _as_real(array: Array) -> Array:
-    """Complex channels as twice as many real ones: a view if they are interleaved, else a copy."""
-    frames, channels, rows, columns = array.shape
-    if channels > 1 and array.strides[1] != array.itemsize:
-        array = array.transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2)
-    strides = (array.strides[0], array.itemsize // 2, *array.strides[2:])
-    return as_strided(array.real, (frames, 2 * channels, rows, columns), strides)

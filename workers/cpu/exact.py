@@ -13,15 +13,13 @@ import numpy as np
 
 from haloband.planner.graph import FLOAT64
 from haloband.planner.image import Array
-from haloband.planner.ops import Fourier
+from haloband.planner.ops import TRUSTED, Fourier
 from haloband.workers.cpu import abi
 from haloband.workers.cpu.cache import LEAF
 from haloband.workers.cpu.tiles import Tiles
 
 CLASS_RANGE = 1e-6
 """The faintest member of a class, over its brightest."""
-TRUSTED = {4: 1e-11, 8: 1e-7}
-"""By item size: the least result, over the largest possible, that one transform gets right."""
 FEW = 12
 """Up to this many samples are spread by hand rather than transformed."""
 KEPT_BYTES = 16 << 20

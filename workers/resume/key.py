@@ -13,20 +13,23 @@ from pydantic import BaseModel
 from haloband.planner.errors import RefusedError
 from haloband.planner.options import Options
 from haloband.workers.cpu.unit import host_unit
+from haloband.workers.devices import gpus
 from haloband.workers.formats.faults import explained
 from haloband.workers.formats.places import Place
 
-NO_EFFECT = {"cluster", "workers", "bands", "memory", "overwrite", "scratch"}
+NO_EFFECT = {"cluster", "workers", "bands", "memory", "device_memory", "overwrite", "scratch"}
 """Options that never change a result. A new option is part of the key until it is listed here."""
+BITS = "0.1.0"
+"""The version since which results have had the same bits. Older parts would leave seams."""
 
 
 def job_key(source: Place, steps: str, options: Options) -> str:
     """Reads no pixels. `steps` is the `digest` of steps that hold the contents of their files."""
     with explained(RefusedError, "read", source):
         stamp = source.address, stamp_of(source)
-    unit = host_unit().name
+    unit = host_unit().name if options.device == "cpu" else sorted(set(gpus()))
     return digest(
-        [product_version(), unit, stamp, steps, options.model_dump_json(exclude=NO_EFFECT)]
+        [BITS, unit, stamp, steps, options.model_dump_json(exclude=NO_EFFECT)]
     )
 
 

@@ -34,7 +34,7 @@ def info(
 def _plain(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{name} {_plain(item)}" for name, item in value.items())
-    return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    return (", ".join(map(str, value)) or "none") if isinstance(value, list | tuple) else str(value)
 
 
 def _machine() -> dict[str, Any]:
@@ -42,9 +42,11 @@ def _machine() -> dict[str, Any]:
 
     from haloband.workers.cores import usable_cores
     from haloband.workers.cpu.unit import host_unit
+    from haloband.workers.devices import gpus
 
     return {
         "version": version("haloband"),
         "vector_unit": host_unit().name,
         "cores": usable_cores(),
+        "gpus": gpus(),
     }

@@ -25,7 +25,7 @@ def test_a_submitted_batch_runs_on_the_job_s_own_cluster(tmp_path):
     (tmp_path / "home").mkdir()
     # With this file, the API server returns before its metadata query.
     (tmp_path / "home" / "ray_bootstrap_config.yaml").write_text("{}")
-    from haloband.workers.cpu.cache import folder
+    from haloband.workers.caches import folder
 
     environment = os.environ | session.QUIET
     environment |= {
@@ -35,7 +35,7 @@ def test_a_submitted_batch_runs_on_the_job_s_own_cluster(tmp_path):
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
         "RAY_worker_niceness": "0",
         "HOME": str(tmp_path / "home"),
-        "HALOBAND_CACHE_DIR": str(folder().parent),
+        "HALOBAND_CACHE_DIR": str(folder("leaves").parent),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
     }
     images = [support.make_image(tmp_path / f"{n}.npy", n, (64, 64)) for n in range(12)]

@@ -27,7 +27,7 @@ class Collector:
     def finalize_object(self): ...
 
     def get_function_address(self, name):
-        assert (cache.folder() / name).read_bytes()[32 + ELF_MACHINE] == AARCH64
+        assert (cache.folder("leaves") / name).read_bytes()[32 + ELF_MACHINE] == AARCH64
         return cache.ctypes.cast(self.idle, cache.ctypes.c_void_p).value
 
 

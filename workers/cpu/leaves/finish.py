@@ -1,9 +1,9 @@
 """A tile's last act: its formula (bias, activation, residual and so on), then the store."""
 
 from haloband.workers.cpu.leaves.emitter import Index
-from haloband.workers.cpu.leaves.functions import FINDS_HOLES, FUNCTIONS
 from haloband.workers.cpu.leaves.vector import Scalar, Vector
 from haloband.workers.cpu.leaves.view import Call
+from haloband.workers.functions import FINDS_HOLES, FUNCTIONS
 
 
 class Finish:

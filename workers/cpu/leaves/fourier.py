@@ -8,6 +8,7 @@ tile alone. `call.table` is an `abi.TILE`, and `call.weights` the kernel's spect
 import math
 from collections.abc import Callable, Iterator
 
+from haloband.planner.ops import QUICK_RANGE
 from haloband.workers.cpu import abi
 from haloband.workers.cpu.abi import Variant
 from haloband.workers.cpu.leaves.emitter import (
@@ -26,8 +27,6 @@ from haloband.workers.cpu.unit import Unit
 
 CELL = 4
 """Rows over which magnitudes are averaged to find how faint a tile gets."""
-RANGE = {4: 1e3, 8: 2e6}
-"""By item size: how far above its faintest part a tile's brightest result may be."""
 
 layout_at = record_at(abi.TILE)
 
@@ -89,7 +88,7 @@ class Pair:
 
     def correlate(self) -> None:
         call, emit, layout = self.call, self.emit, self.layout
-        limit = RANGE[emit.dtype.itemsize]
+        limit = QUICK_RANGE[emit.dtype.itemsize]
         # The second turn, if there is one, loads the samples again for the exact path.
         turns = Variable(emit.index(1))
         with emit.loop(0, 2) as turn, emit.when(turn < turns.value):

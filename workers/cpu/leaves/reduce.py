@@ -2,9 +2,9 @@
 
 from haloband.workers.cpu.abi import Variant
 from haloband.workers.cpu.leaves.emitter import Leaf, Variable
-from haloband.workers.cpu.leaves.functions import maximum
 from haloband.workers.cpu.leaves.sweep import Tile, sweep
 from haloband.workers.cpu.unit import Unit
+from haloband.workers.functions import maximum
 
 
 def build(unit: Unit, variant: Variant) -> Leaf:

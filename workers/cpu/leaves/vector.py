@@ -1,8 +1,4 @@
-"""The vector type, and the scalars that address it. Their operators emit LLVM instructions.
-
-Arithmetic is exactly as written: nothing is contracted or reordered behind a tile's back, which
-is why a sample has the same bits in whichever tile it falls.
-"""
+"""The vector type, and the scalars that address it. Their operators emit LLVM instructions."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -10,8 +6,23 @@ from typing import Any, Self
 import numpy as np
 from llvmlite import ir
 
+from haloband.workers.operand import Operand
+
 I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
+ON_FLOATS = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
+ON_INTEGERS = {
+    "+": "add",
+    "-": "sub",
+    "*": "mul",
+    "//": "udiv",
+    "%": "urem",
+    "<<": "shl",
+    ">>": "ashr",
+    "&": "and_",
+    "|": "or_",
+    "^": "xor",
+}
 
 
 def element_type(dtype: np.dtype[Any]) -> ir.Type:
@@ -32,8 +43,8 @@ def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.
     return builder.call(function, arguments)
 
 
-class Value:
-    """A scalar or a vector, of floats, signed integers or truth values."""
+class Value(Operand):
+    """A scalar or a vector."""
 
     def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         self.builder, self.value = builder, value
@@ -42,112 +53,49 @@ class Value:
     def element(self) -> ir.Type:
         return getattr(self.value.type, "element", self.value.type)
 
+    @property
+    def single(self) -> bool:
+        return self.element in (I32, FLOATS[4])
+
     def new(self, value: ir.Value) -> Self:
         return type(self)(self.builder, value)
 
     def like(self, other: Any) -> Self:
-        """`other`, or a constant of this type."""
         if isinstance(other, Value):
             return self.new(other.value)
         number = int(other) if isinstance(self.element, ir.IntType) else float(other)
         return self.new(ir.Constant(self.value.type, number))
 
-    def _binary(self, integer: str, real: str, other: Any) -> Self:
-        name = integer if isinstance(self.element, ir.IntType) else real
+    def binary(self, symbol: str, other: Any) -> Self:
+        name = (ON_INTEGERS if isinstance(self.element, ir.IntType) else ON_FLOATS)[symbol]
         return self.new(getattr(self.builder, name)(self.value, self.like(other).value))
 
     def compare(self, relation: str, other: Any) -> Self:
-        """False where either side is NaN."""
         integer = isinstance(self.element, ir.IntType)
         compare = self.builder.icmp_signed if integer else self.builder.fcmp_ordered
         return self.new(compare(relation, self.value, self.like(other).value))
 
-    def __add__(self, other: Any) -> Self:
-        return self._binary("add", "fadd", other)
-
-    def __sub__(self, other: Any) -> Self:
-        return self._binary("sub", "fsub", other)
-
-    def __rsub__(self, other: Any) -> Self:
-        return self.like(other) - self
-
-    def __mul__(self, other: Any) -> Self:
-        return self._binary("mul", "fmul", other)
-
-    def __truediv__(self, other: Any) -> Self:
-        return self._binary("", "fdiv", other)
-
-    def __rtruediv__(self, other: Any) -> Self:
-        return self.like(other) / self
-
-    def __floordiv__(self, other: Any) -> Self:
-        """For operands that are not negative, as is `%`."""
-        return self._binary("udiv", "", other)
-
-    def __mod__(self, other: Any) -> Self:
-        return self._binary("urem", "", other)
-
-    def __lshift__(self, other: Any) -> Self:
-        return self._binary("shl", "", other)
-
-    def __rshift__(self, other: Any) -> Self:
-        return self._binary("ashr", "", other)
-
-    def __and__(self, other: Any) -> Self:
-        return self._binary("and_", "", other)
-
-    def __or__(self, other: Any) -> Self:
-        return self._binary("or_", "", other)
-
-    def __invert__(self) -> Self:
-        return self._binary("xor", "", -1)
-
     def __neg__(self) -> Self:
         return self.new(self.builder.fneg(self.value))
 
-    def __lt__(self, other: Any) -> Self:
-        return self.compare("<", other)
-
-    def __le__(self, other: Any) -> Self:
-        return self.compare("<=", other)
-
-    def __gt__(self, other: Any) -> Self:
-        return self.compare(">", other)
-
-    def __ge__(self, other: Any) -> Self:
-        return self.compare(">=", other)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
     def where(self, condition: "Value", other: Any) -> Self:
-        """This where `condition` holds, and `other` elsewhere."""
         return self.new(self.builder.select(condition.value, self.value, self.like(other).value))
 
-    def unless(self, condition: "Value", other: Any) -> Self:
-        return self.like(other).where(condition, self)
-
-    def at_least(self, bound: Any) -> Self:
-        """NaN stays NaN, here and in `at_most`."""
-        return self.unless(self < bound, bound)
-
-    def at_most(self, bound: Any) -> Self:
-        return self.unless(self > bound, bound)
-
     def apply(self, name: str, *others: Any) -> Self:
-        """One of LLVM's intrinsics whose operands and result have this type."""
         kind, operands = self.value.type, (self.like(other).value for other in others)
         name = f"llvm.{name}.{type_name(kind)}"
         return self.new(call_llvm(self.builder, name, kind, self.value, *operands))
 
-    def __abs__(self) -> Self:
-        return self.apply("fabs")
-
-    def fma(self, factor: Any, addend: Any) -> Self:
-        return self.apply("fma", factor, addend)
-
     def is_nan(self) -> Self:
         return self.new(self.builder.fcmp_unordered("uno", self.value, self.value))
+
+    def reinterpreted(self) -> Self:
+        size = 4 if self.single else 8
+        integer = isinstance(self.element, ir.IntType)
+        return self.cast("bitcast", FLOATS[size] if integer else ir.IntType(8 * size))
+
+    def to_float(self) -> Self:
+        return self.cast("sitofp", FLOATS[4 if self.single else 8])
 
     def cast(self, instruction: str, element: ir.Type) -> Self:
         kind = self.value.type

@@ -9,7 +9,6 @@ from llvmlite import ir
 from haloband.workers.cpu import abi
 from haloband.workers.cpu.abi import Access, Variant
 from haloband.workers.cpu.leaves.emitter import Emitter, Index, Record, Variable
-from haloband.workers.cpu.leaves.functions import FUNCTIONS, maximum
 from haloband.workers.cpu.leaves.vector import (
     FLOATS,
     I32,
@@ -19,6 +18,7 @@ from haloband.workers.cpu.leaves.vector import (
     element_type,
     type_name,
 )
+from haloband.workers.functions import FUNCTIONS, integer_range, marked, maximum
 
 
 class Call(Record):
@@ -92,7 +92,8 @@ class View(Record):
         else:
             pitch = self.lane_pitch if stride or pitch is None else pitch
             raw = emit.gather(address, pitch, mask, self.element)
-        return FUNCTIONS[self.access.on_load](self._decoded(self._swapped(raw)))
+        value: Vector = FUNCTIONS[self.access.on_load](self._decoded(self._swapped(raw)))
+        return value
 
     def store(self, address: Scalar, value: Vector, mask: Vector | None = None) -> None:
         raw = self._swapped(self._encoded(value, mask))
@@ -132,11 +133,9 @@ class View(Record):
         dtype = self.dtype
         if dtype.kind == "f":
             return _resized(value, self.emit.dtype.itemsize, dtype.itemsize)
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        rounded, holes = value.apply("rint"), value.is_nan()
-        clipped = ~((rounded >= low) & (rounded < high + 1))
+        low, high = integer_range(dtype)
         if dtype.itemsize < 4:
-            bounded = value.unless(holes, 0) if low else value
+            bounded = value.unless(value.is_nan(), 0) if low else value
             # Adding this rounds to a whole number, and leaves it in the lowest bits.
             magic = 1.5 * 2 ** np.finfo(self.emit.dtype).nmant
             whole = bounded.where(bounded > low, low).at_most(high) + magic
@@ -144,14 +143,8 @@ class View(Record):
                 "trunc", self.element
             )
         else:
-            raw = _saturated(rounded, dtype, self.element)
-        if self.access.marked:
-            # No valid sample may equal the marker: one that would takes its nearer neighbour.
-            marker = self._marker()
-            taken = raw.compare("==", marker)
-            down = (rounded >= high) | ((value < rounded) & (rounded > low))
-            clipped = (clipped | taken) & ~holes
-            raw = marker.where(holes, (raw - 1).where(down, raw + 1).where(taken, raw))
+            raw = _saturated(value.apply("rint"), dtype, self.element)
+        raw, clipped = marked(value, raw, dtype, self._marker() if self.access.marked else None)
         if self.access.counts:
             self.call.count_clipped(clipped, mask)
         return raw

@@ -1,22 +1,16 @@
 """What is asked of each operation's packer."""
 
-import threading
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from haloband.planner.graph import Node, Op
+from haloband.planner.graph import Node
 from haloband.planner.image import Array
 from haloband.planner.ranges import ceil_to
 from haloband.planner.stages import Stage
 from haloband.workers.cpu.abi import Along, Variant
 from haloband.workers.cpu.buffers import aligned
-
-T = TypeVar("T")
-FEW_CHANNELS = 8
-"""Fewer would leave most of a vector empty, so they run as planes."""
 
 
 class Request(NamedTuple):
@@ -89,17 +83,3 @@ def in_blocks(weights: Array, block: int, dtype: Any) -> Array:
     packed = aligned(filled.size, dtype).reshape(groups, blocks, *rest, block)
     packed[...] = np.moveaxis(filled.reshape(groups, blocks, block, *rest), 2, -1)
     return packed
-
-
-_lock = threading.RLock()
-_packed: WeakKeyDictionary[Op, dict[Hashable, Any]] = WeakKeyDictionary()
-
-
-def once(op: Op, key: Hashable, make: Callable[[], T]) -> T:
-    """`make()`, done once for as long as `op` lives."""
-    with _lock:
-        made = _packed.setdefault(op, {})
-        if key not in made:
-            made[key] = make()
-        result: T = made[key]
-        return result

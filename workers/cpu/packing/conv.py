@@ -4,8 +4,9 @@ from haloband.planner.graph import Node
 from haloband.planner.ops import Conv
 from haloband.planner.ranges import ceil_to
 from haloband.planner.stages import Stage
-from haloband.workers.cpu.packing.base import Packed, Packer, Request, in_blocks, least_waste, once
+from haloband.workers.cpu.packing.base import Packed, Packer, Request, in_blocks, least_waste
 from haloband.workers.cpu.unit import host_unit
+from haloband.workers.once import once
 
 PATCH_BYTES = 192 << 10
 """The input of a run of planar tiles is read again for every block of outputs."""

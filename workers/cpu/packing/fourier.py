@@ -7,8 +7,9 @@ from haloband.planner.image import Array
 from haloband.planner.ops import Fourier
 from haloband.planner.stages import Stage
 from haloband.workers.cpu.exact import ExactPath
-from haloband.workers.cpu.packing.base import Packed, Packer, Request, once
+from haloband.workers.cpu.packing.base import Packed, Packer, Request
 from haloband.workers.cpu.tiles import Tiles
+from haloband.workers.once import once
 
 
 class FourierPacker(Packer):

@@ -6,8 +6,9 @@ from haloband.planner.graph import Node
 from haloband.planner.image import Array
 from haloband.planner.layers.channels import Reduce, Shuffle
 from haloband.planner.layers.resampling import Resample
-from haloband.planner.stages import Stage
-from haloband.workers.cpu.packing.base import FEW_CHANNELS, Packed, Packer, Request, once
+from haloband.planner.stages import FEW_CHANNELS, Stage
+from haloband.workers.cpu.packing.base import Packed, Packer, Request
+from haloband.workers.once import once
 
 
 class ResamplePacker(Packer):

@@ -10,17 +10,16 @@ from haloband.planner.graph import Node
 from haloband.planner.image import Array
 from haloband.planner.layers.pooling import Maximum
 from haloband.planner.ops import Stencil
-from haloband.planner.stages import Stage
+from haloband.planner.stages import FEW_CHANNELS, Stage
 from haloband.workers.cpu.packing.base import (
-    FEW_CHANNELS,
     Packed,
     Packer,
     Request,
     in_blocks,
-    once,
     streaming,
 )
 from haloband.workers.cpu.unit import host_unit
+from haloband.workers.once import once
 
 Taps = list[tuple[int, int]]
 IN_PLACE_ROWS, IN_PLACE_TAPS = 9, 25

@@ -7,8 +7,9 @@ from haloband.planner.image import Array
 from haloband.planner.layers.winograd import POINTS, TILE, Winograd
 from haloband.planner.ranges import ceil_to
 from haloband.planner.stages import Stage
-from haloband.workers.cpu.packing.base import Packed, Packer, Request, in_blocks, least_waste, once
+from haloband.workers.cpu.packing.base import Packed, Packer, Request, in_blocks, least_waste
 from haloband.workers.cpu.unit import host_unit
+from haloband.workers.once import once
 
 CACHED_WEIGHTS = 1 << 20
 """Weights of more bytes come from afar for each batch, so their batches are larger."""

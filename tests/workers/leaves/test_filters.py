@@ -231,8 +231,10 @@ def test_column_blocks_and_streamed_stores_change_no_bit(text):
 
 
 @pytest.mark.parametrize("size", [(1, 1999), (1999, 1)])
-def test_running_sums_feel_nothing_from_afar(size):
-    assert "running sum" in str(hb.plan(noise(9, 9), [{"op": "box", "size": size}]))
+def test_long_sums_feel_nothing_from_afar(size, device):
+    assert ("running sum" if device == "cpu" else "stencil") in str(
+        hb.plan(noise(9, 9), [{"op": "box", "size": size}])
+    )
     image = np.ones([6000 if n > 1 else 20 for n in size], np.float32)
     image[3, 3], image[-1, -1] = 1e9, np.nan
     expected = ndimage.correlate1d(image.astype(float), np.full(1999, 1 / 1999), np.argmax(size))

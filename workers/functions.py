@@ -1,18 +1,21 @@
-"""Pointwise functions on vectors. NaN passes through all but those that are about it."""
+"""Pointwise functions, for every device. NaN passes through all but those that are about it."""
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-from llvmlite import ir
+import numpy as np
 
-from haloband.workers.cpu.leaves.vector import Vector
+from haloband.workers.operand import Operand
+
+V = TypeVar("V", bound=Operand)
 
 # ln 2 in two parts, the first short enough that its multiples are exact.
 LN2_HIGH = 0.693145751953125
 LN2_LOW = 1.42860682030941723212e-6
 
 
-def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+def _polynomial(x: V, coefficients: Sequence[float]) -> V:
     """Coefficients run from the constant term up."""
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -20,85 +23,83 @@ def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     return total
 
 
-def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
+def _exp_parts(x: V) -> tuple[V, V]:
     """`scale` and `excess` with exp(x) = scale * (1 + excess). `scale` ends at 0 and infinity."""
-    single = x.element == ir.FloatType()
-    bits, fraction, bias, degree = (32, 23, 127, 7) if single else (64, 52, 1023, 13)
+    fraction, bias, degree = (23, 127, 7) if x.single else (52, 1023, 13)
     x = x.at_least(-bias * math.log(2)).at_most((bias + 1) * math.log(2))
     # Adding this leaves the rounded exponent, with its bias, in the lowest bits.
     magic = 1.5 * 2**fraction + bias
     shifted = x.fma(1 / math.log(2), magic)
     power = shifted - magic
     rest = power.fma(-LN2_LOW, power.fma(-LN2_HIGH, x))
-    scale = (shifted.cast("bitcast", ir.IntType(bits)) << fraction).cast("bitcast", x.element)
+    scale = (shifted.reinterpreted() << fraction).reinterpreted()
     return scale, rest * _polynomial(rest, [1 / math.factorial(n + 1) for n in range(degree)])
 
 
-def exp(x: Vector) -> Vector:
+def exp(x: V) -> V:
     scale, excess = _exp_parts(x)
     return scale * (excess + 1)
 
 
-def sigmoid(x: Vector) -> Vector:
+def sigmoid(x: V) -> V:
     return 1 / (exp(-x) + 1)
 
 
-def _expm1(x: Vector) -> Vector:
+def _expm1(x: V) -> V:
     """For `x` <= 0."""
     scale, excess = _exp_parts(x)
     return scale.fma(excess, scale - 1)
 
 
-def _log_ratio(s: Vector) -> Vector:
+def _log_ratio(s: V) -> V:
     """log((1 + s) / (1 - s)), for `s` up to a third."""
-    terms = 8 if s.element == ir.FloatType() else 17
+    terms = 8 if s.single else 17
     return s * _polynomial(s * s, [2 / (2 * n + 1) for n in range(terms)])
 
 
-def log(x: Vector) -> Vector:
-    single = x.element == ir.FloatType()
-    bits, fraction = (ir.IntType(32), 23) if single else (ir.IntType(64), 52)
-    tiny = x < 2.0 ** (-126 if single else -1022)
-    raw = (x * 2.0**fraction).where(tiny, x).cast("bitcast", bits)
+def log(x: V) -> V:
+    fraction = 23 if x.single else 52
+    tiny = x < 2.0 ** (-126 if x.single else -1022)
+    raw = (x * 2.0**fraction).where(tiny, x).reinterpreted()
     # The power of two that leaves a mantissa between three quarters and one and a half.
-    power = (raw - x.like(0.75).cast("bitcast", bits)) >> fraction
-    mantissa = (raw - (power << fraction)).cast("bitcast", x.element)
-    whole = power.cast("sitofp", x.element) - x.like(fraction).where(tiny, 0)
+    power = (raw - x.like(0.75).reinterpreted()) >> fraction
+    mantissa = (raw - (power << fraction)).reinterpreted()
+    whole = power.to_float() - x.like(fraction).where(tiny, 0)
     value = whole.fma(math.log(2), _log_ratio((mantissa - 1) / (mantissa + 1)))
     edge = x.like(-math.inf).where(x.compare("==", 0), x.unless(x < 0, math.nan))
     return value.where((x > 0) & (x < math.inf), edge)
 
 
-def softplus(x: Vector) -> Vector:
+def softplus(x: V) -> V:
     small = exp(-abs(x))
     return x.at_least(0) + _log_ratio(small / (small + 2))
 
 
-def maximum(a: Vector, b: Vector) -> Vector:
+def maximum(a: V, b: V) -> V:
     return a.at_least(b).unless(b.is_nan(), b)
 
 
-def tanh(x: Vector) -> Vector:
-    less_one = _expm1(abs(x) * -2)
+def tanh(x: V) -> V:
+    less_one = _expm1(x.apply("fabs") * -2)
     return (less_one / (less_one + 2)).apply("copysign", x)
 
 
-def _erfc(size: Vector) -> Vector:
+def _erfc(size: V) -> V:
     """For `size` >= 0, to 1.5e-7: formula 7.1.26 of Abramowitz and Stegun."""
     t = 1 / size.fma(0.3275911, 1)
     series = [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
     return t * _polynomial(t, series) * exp(-(size * size))
 
 
-def gelu(x: Vector) -> Vector:
+def gelu(x: V) -> V:
     tail = _erfc(abs(x) * math.sqrt(0.5)) * 0.5
     return x * tail.where(x < 0, 1 - tail)
 
 
-def hypot(a: Vector, b: Vector) -> Vector:
+def hypot(a: V, b: V) -> V:
     """Scaled by a power of two where the squares would overflow or vanish."""
-    bound = 2.0 ** (60 if a.element == ir.FloatType() else 500)
-    shrink = 2.0 ** (-90 if a.element == ir.FloatType() else -600)
+    bound = 2.0 ** (60 if a.single else 500)
+    shrink = 2.0 ** (-90 if a.single else -600)
     size = abs(a) + abs(b)
     scale = a.like(shrink).where(size > bound, a.like(1 / shrink).where(size < 1 / bound, 1))
     back = a.like(1 / shrink).where(size > bound, a.like(shrink).where(size < 1 / bound, 1))
@@ -106,12 +107,32 @@ def hypot(a: Vector, b: Vector) -> Vector:
     return a.fma(a, b * b).apply("sqrt") * back
 
 
-def rescale(total: Vector, sums: Vector, weight: Vector, centre: Vector | None = None) -> Vector:
+def rescale(total: V, sums: V, weight: V, centre: V | None = None) -> V:
     value = (sums * (total / weight)).where(weight.compare("!=", 0), math.nan)
     return value if centre is None else centre.where(centre.is_nan(), value)
 
 
-FUNCTIONS: dict[str, Callable[..., Vector]] = {
+def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
+    return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+
+
+def marked(value: V, raw: V, dtype: np.dtype[Any], marker: V | None) -> tuple[V, V]:
+    """The integers to store, and which of them are clipped. `raw` is `value` rounded and saturated.
+
+    NaN becomes the marker. No valid sample may equal it: one that would takes its nearer neighbour.
+    """
+    low, high = integer_range(dtype)
+    rounded, holes = value.apply("rint"), value.is_nan()
+    clipped = ~((rounded >= low) & (rounded < high + 1))
+    if marker is None:
+        return raw, clipped
+    taken = raw.compare("==", marker)
+    down = (rounded >= high) | ((value < rounded) & (rounded > low))
+    moved = (raw - 1).where(down, raw + 1).where(taken, raw)
+    return marker.where(holes, moved), (clipped | taken) & ~holes
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     "copy": lambda x: x,
     "constant": lambda _, value: value,
     "add": lambda a, b: a + b,
@@ -129,7 +150,7 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "exp": exp,
     "log": log,
     "erf": lambda x: (1 - _erfc(abs(x))).apply("copysign", x),
-    "fma": Vector.fma,
+    "fma": Operand.fma,
     "over": lambda x, weight: (x / weight).where(weight > 0, x * 0),
     "abs": abs,
     "hypot": hypot,
@@ -156,8 +177,8 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "rescale": rescale,
     "watch": lambda x: x,
 }
-FINDS_HOLES: dict[str, Callable[..., Vector]] = {
-    "watch": Vector.is_nan,
+FINDS_HOLES: dict[str, Callable[..., Any]] = {
+    "watch": lambda x: x.is_nan(),
     "rescale": lambda total, _, weight, centre=None: weight.compare("!=", total),
 }
 """The lanes in which these functions meet a hole. The driver is told."""

@@ -12,12 +12,12 @@ def noise(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def tiled(size, channels=32):
-    weight = noise(channels, channels, size, size)
+def tiled(size, device):
+    """A layer that takes its device's fastest way, which is not the plain sum."""
+    weight = noise(32, 32, size, size)
     layer = hb.Pipeline([{"op": "conv2d", "weight": weight, "padding": size // 2}])
-    assert (
-        f"winograd {size}x{size}" in hb.plan(noise(1, channels, 30, 33), layer).stages[0].operations
-    )
+    name = "winograd" if device == "cpu" else "conv"
+    assert f"{name} {size}x{size}" in hb.plan(noise(1, 32, 30, 33), layer).stages[0].operations
     return layer, lambda x, w=weight: reference.conv2d(x, w, padding=[(size // 2,) * 2] * 2), weight
 
 
@@ -35,7 +35,7 @@ def test_same_padding_puts_the_odd_sample_last():
 
 
 @pytest.mark.parametrize("size", [3, 5])
-def test_winograd_is_accurate_even_for_a_lone_tap(size):
+def test_a_layer_is_accurate_even_for_a_lone_tap(size):
     x, weight = noise(1, 32, 30, 33), np.zeros((32, 32, size, size))
     weight[range(32), range(32), 0, size // 2] = 1
     assert_accurate(hb.conv2d(x, weight), reference.conv2d(x, weight))
@@ -43,8 +43,8 @@ def test_winograd_is_accurate_even_for_a_lone_tap(size):
 
 @pytest.mark.parametrize("size", [3, 5])
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e9])
-def test_winograd_keeps_a_wild_sample_within_reach(size, value):
-    layer, direct, weight = tiled(size)
+def test_a_layer_keeps_a_wild_sample_within_reach(size, value, device):
+    layer, direct, weight = tiled(size, device)
     x = noise(1, 32, 30, 33)
     x[0, 5, 13, 9] = x[0, 31, 29, 32] = x[0, 0, 2, 20] = value
     with np.errstate(invalid="ignore"):
@@ -60,19 +60,20 @@ def test_winograd_keeps_a_wild_sample_within_reach(size, value):
     assert_same_bits(layer(x, bands=1), result)
 
 
-def test_winograd_keeps_zeros():
+def test_a_layer_keeps_zeros(device):
     x = noise(1, 32, 30, 33)
     x[..., 5:12, 6:11] = 0
-    assert not tiled(3)[0](x)[..., 6:11, 7:10].any()
+    assert not tiled(3, device)[0](x)[..., 6:11, 7:10].any()
 
 
-def test_fifty_layers_stay_accurate_and_exchanges_change_no_bit():
+def test_fifty_layers_stay_accurate_and_exchanges_change_no_bit(device):
     steps, x = models.chain(np.random.default_rng(0), 50, 32), noise(1, 32, 100, 100)
     expected, pipeline = x, hb.Pipeline(steps)
     for step in steps:
         expected = np.maximum(reference.conv2d(expected, step["weight"], padding=[(1, 1)] * 2), 0)
     assert_accurate(pipeline(x, bands=1), expected, tolerance=3e-5)
-    assert len(hb.plan(x, pipeline, bands=25).phases) > 1
+    # A GPU recomputes so small an image sooner than it sends halos over the bus.
+    assert len(hb.plan(x, pipeline, bands=25).phases) > 1 or device == "cuda"
     assert_same_bits(pipeline(x, bands=25), pipeline(x, bands=1))
 
 

@@ -1,0 +1,1 @@
+"""What a stage becomes on a GPU: its launches, their memory and their time."""

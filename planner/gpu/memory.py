@@ -1,0 +1,134 @@
+"""Memory on the card: where the tensors between launches lie, and what a strip needs in all."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from haloband.planner.gpu.schedule import Schedule, schedule
+from haloband.planner.graph import Node, Spread
+from haloband.planner.layers.statistics import Percentiles
+from haloband.planner.ops import Fourier, Pair, Window
+from haloband.planner.ranges import AXES, COLUMNS, ROWS, Span, ceil_to
+from haloband.planner.recipe import Recipe
+from haloband.planner.stages import Stage
+
+ALIGNMENT = 512
+"""Bytes."""
+ROW_MULTIPLE = 16
+"""Rows of a tensor start this many samples apart, or a multiple of it."""
+TABLES = 32
+"""Bytes that a node's tables may take for each of its rows and columns."""
+BATCH_SAMPLES = 8 << 20
+"""Complex samples that are transformed together, unless one pair of tiles has more."""
+EXACT_SHARE = 8
+"""The exact path takes a batch that is this many times smaller."""
+
+
+class Arena(NamedTuple):
+    offsets: dict[Node, int]
+    size: int
+
+
+def lay_out(schedule: Schedule, frames: int, size_of: Callable[[Node], Pair]) -> Arena:
+    """Largest first, each at the lowest offset that is free for as long as it is alive."""
+    lives: dict[Node, Span] = {}
+    for number, launch in enumerate(schedule.launches):
+        for node in (launch.target, *launch.reads):
+            lives[node] = Span(lives.get(node, Span(number, 0)).start, number + 1)
+    sizes = {
+        node: tensor_bytes((frames, node.channels, *size_of(node)), dtype.itemsize)
+        for node, dtype in schedule.types.items()
+    }
+    placed: dict[Node, Span] = {}
+    for node in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        start = 0
+        for taken in sorted(at for n, at in placed.items() if lives[n].overlap(lives[node]).size):
+            if taken.start >= start + sizes[node]:
+                break
+            start = max(start, taken.stop)
+        placed[node] = Span(start, start + sizes[node])
+    size = max((span.stop for span in placed.values()), default=0)
+    return Arena({node: span.start for node, span in placed.items()}, size)
+
+
+def tensor_bytes(shape: Sequence[int], itemsize: int) -> int:
+    """`shape` ends with its columns."""
+    samples = math.prod(shape[:-1]) * ceil_to(shape[-1], ROW_MULTIPLE)
+    return int(ceil_to(samples * itemsize, ALIGNMENT))
+
+
+def pairs_at_once(node: Node) -> int:
+    """The batch of a `Fourier` node. cuFFT picks kernels by it, so no strip has a say."""
+    op = node.op
+    assert isinstance(op, Fourier)
+    pairs = node.channels * math.prod(-(-node.size[axis] // op.tile(axis)) for axis in AXES)
+    most = max(1, BATCH_SAMPLES // math.prod(op.transform))
+    return max(math.ceil(pairs / math.ceil(pairs / most)), most // 16)
+
+
+def crossing_bytes(recipe: Recipe, stage: Stage, shape: tuple[int, int, int]) -> tuple[int, int]:
+    """What a strip sends over the bus, and what it gets back."""
+    frames, rows, columns = shape
+
+    def size(node: Node) -> int:
+        image = {recipe.input: recipe.source, recipe.output: recipe.result}.get(node)
+        itemsize = (
+            image.dtype.itemsize * image.channels // node.channels if image else node.dtype.itemsize
+        )
+        itemsize = max(itemsize, node.dtype.itemsize * (recipe.input is recipe.output))
+        extents = stage.extent(node, ROWS, rows), stage.extent(node, COLUMNS, columns)
+        return tensor_bytes((frames, node.channels, *extents), itemsize)
+
+    sent = sum(size(node) for node in stage.inputs if not isinstance(node.op, Spread))
+    return sent, size(stage.output)
+
+
+class Need:
+    """The bytes on a card for strips of a stage, and of the stages that it computes on demand."""
+
+    def __init__(
+        self, recipe: Recipe, stage: Stage, on_demand: Sequence[Stage], buffers: int
+    ) -> None:
+        """`buffers` strips cross the bus at once. They take turns with everything else."""
+        self._recipe, self._stage, self._buffers = recipe, stage, buffers
+        converts = stage.output is recipe.output and recipe.result.dtype != stage.output.dtype
+        self._schedule = schedule(stage, stage.inputs, converts=converts)
+        self._earlier = [
+            Need(recipe, each, on_demand, max(buffers, 1))
+            for each in on_demand
+            if each.output in stage.inputs
+        ]
+
+    def __call__(self, shape: tuple[int, int, int]) -> int:
+        stage, (frames, rows, columns) = self._stage, shape
+        sent, returned = crossing_bytes(self._recipe, stage, shape)
+        # Percentiles are counted on the card, through copies of the strip.
+        copies = 8 * isinstance(stage.statistic and stage.statistic.op, Percentiles)
+        total = self._buffers * (sent + returned) + max(self._buffers, 1) * copies * returned
+        for need in self._earlier:
+            node = need._stage.output
+            total += need(
+                (frames, stage.extent(node, ROWS, rows), stage.extent(node, COLUMNS, columns))
+            )
+        return total + _leaf_bytes(self._schedule, frames, rows, columns)
+
+
+def _leaf_bytes(schedule: Schedule, frames: int, rows: int, columns: int) -> int:
+    """The arena, tables, packed weights and transforms."""
+    stage = schedule.stage
+
+    def size_of(node: Node) -> Pair:
+        return stage.extent(node, ROWS, rows), stage.extent(node, COLUMNS, columns)
+
+    total, transforms = lay_out(schedule, frames, size_of).size, 0
+    for node in stage.computed:
+        total += TABLES * sum(size_of(node))
+        if isinstance(node.op, Fourier):
+            batch, area = pairs_at_once(node), math.prod(node.op.transform)
+            quick, exact = 8 * node.dtype.itemsize * batch, 112 * math.ceil(batch / EXACT_SHARE)
+            transforms = max(transforms, area * max(quick, exact))
+            total += 48 * area
+        if isinstance(node.op, Window):
+            weights = node.op.weights
+            total += 16 * ceil_to(len(weights), 1 if node.op.planewise else 16) * weights[0].size
+    return total + transforms

@@ -1,0 +1,149 @@
+"""What needs a real GPU: its arrays, its memory, its tuning and its Ray actors."""
+
+import numpy as np
+import pytest
+import torch
+
+import haloband as hb
+from haloband.workers.gpu import program, tuning
+from haloband.workers.gpu.card import INTERPRETED
+from tests import cases, models
+from tests.networks import test_graphs as graphs
+from tests.reference import assert_same_bits
+
+pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter has no memory of its own")
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).random(shape, np.float32)
+
+
+def on_card(array):
+    return torch.from_numpy(array).cuda()
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("make", [cases.filter_case, cases.conv_case])
+def test_tensors_give_the_bits_of_host_arrays(make, seed):
+    case = make(seed)
+    there = case._replace(image=on_card(case.image))
+    for bands in case.band_counts()[:3]:
+        result = there.run(bands=bands)
+        assert result.is_cuda
+        assert_same_bits(result.cpu().numpy(), case.run())
+
+
+@pytest.mark.parametrize("dtype", ["bool", "u2", "u8", "f2", "c8"])
+def test_tensors_of_every_kind(dtype):
+    image, pipeline = (
+        (noise(2, 30, 41) * 2).astype(int).astype(dtype),
+        hb.Pipeline(["box:size=3,mode=wrap"]),
+    )
+    options = {"axes": "CYX", "dtype": "same", "bands": 3}
+    assert_same_bits(pipeline(on_card(image), **options).cpu().numpy(), pipeline(image, **options))
+
+
+def test_other_libraries_get_their_own_arrays_back():
+    cupy, image, kernel = pytest.importorskip("cupy"), noise(50, 300), noise(3, 5)
+    result = hb.correlate(cupy.asarray(image)[::-1, ::2], cupy.asarray(kernel))
+    assert isinstance(result, cupy.ndarray)
+    assert_same_bits(result.get(), hb.correlate(image[::-1, ::2], kernel))
+    out = cupy.zeros((300, 50), np.uint8).T
+    assert hb.correlate(cupy.asarray(image), kernel, out=out) is out
+    assert_same_bits(out.get(), hb.correlate(image, kernel, dtype="uint8"))
+
+
+def test_a_modules_own_weights_and_layout():
+    layer = torch.nn.Conv2d(32, 16, 3).cuda()
+    x = on_card(noise(2, 32, 20, 70)).contiguous(memory_format=torch.channels_last).requires_grad_()
+    result = hb.conv2d(x, layer.weight, layer.bias)
+    torch.testing.assert_close(result.double(), layer.double()(x.double()), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("graph", [graphs.squeeze_and_excite, graphs.style_transfer])
+def test_pixels_never_visit_the_host(graph, tmp_path, monkeypatch):
+    pipeline = hb.Pipeline(
+        [*graphs.built(graph, tmp_path)[1].steps, "standardize:percentiles=[1,99]"]
+    )
+    x, crossed, copy = noise(1, 3, 512, 512), [], torch.Tensor.copy_
+    expected, there = pipeline(x), on_card(x)
+    monkeypatch.setattr(
+        torch.Tensor,
+        "copy_",
+        lambda to, of, **how: crossed.append(of.nbytes) or copy(to, of, **how),
+    )
+    result = pipeline(there, bands=2)
+    assert 0 < max(crossed) < x.nbytes / 20
+    assert_same_bits(result.cpu().numpy(), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (lambda x: {"device": "cpu"}, "set device to cuda"),
+        (lambda x: {"cluster": "local"}, "leave cluster out"),
+        (lambda x: {"out": x}, "overlaps"),
+        (lambda x: {"out": np.zeros((9, 9), "f4")}, "out is not"),
+        (lambda x: {"out": x[:5].clone()}, r"shape \(9, 9\)"),
+    ],
+)
+def test_refusals(options, cause):
+    x = on_card(noise(9, 9))
+    with pytest.raises(hb.RefusedError, match=cause):
+        hb.uniform_filter(x, 3, **options(x))
+
+
+def test_a_tensor_past_two_billion_samples():
+    image = torch.randint(256, (2**16 + 9, 2**15), dtype=torch.uint8, device="cuda")
+    for bands in (1, 3):
+        result = hb.correlate(image, [[0, 0, 1], [0, 0, 0], [0, 0, 0]], dtype="same", bands=bands)
+        assert torch.equal(result[1:, :-1], image[:-1, 1:])
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        ["gaussian:sigma=10"],
+        [{"op": "correlate", "kernel": noise(41, 41)}],
+        [
+            {"op": "conv2d", "weight": noise(32, 1, 3, 3)},
+            *models.chain(np.random.default_rng(0), 2, 32),
+            "argmax",
+        ],
+    ],
+)
+def test_an_image_larger_than_its_budget(steps):
+    image, pipeline, budget = noise(9000, 9000), hb.Pipeline(steps), 300 << 20
+    image[500:700, 500:700] = 0
+    options = {"device_memory": budget, "workers": 2}
+    assert hb.plan(image, pipeline, **options).device_memory <= budget
+    idle = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    result = pipeline(image, **options)
+    assert torch.cuda.max_memory_allocated() - idle <= budget
+    assert np.array_equal(result, pipeline(on_card(image)).cpu().numpy())
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_no_tile_changes_a_bit_and_choices_are_kept(precision, tmp_path, monkeypatch):
+    layers = [(3, 32, 3), (32, 64, 3), (64, 128, 3), (128, 24, 1)]
+    steps = [{"op": "conv2d", "weight": noise(n, c, k, k) - 0.5} for c, n, k in layers]
+    steps, x = ["gaussian:sigma=1", *steps, "max_pool:kernel_size=2"], on_card(noise(1, 3, 75, 300))
+    x[..., 20:50, 100:200] *= 1e-9
+    monkeypatch.setattr(tuning, "folder", lambda name: tmp_path)
+    monkeypatch.setattr(program, "WORTH_TUNING", 0)
+    expected = hb.Pipeline(steps)(x, precision=precision)
+    records = list(tmp_path.iterdir())
+    assert len(records) >= len(steps)
+    for number in range(5):
+        for record in records:
+            record.write_text(str(number))
+        assert torch.equal(hb.Pipeline(steps)(x, precision=precision), expected)
+        assert {record.read_text() for record in records} == {str(number)}
+
+
+@pytest.mark.parametrize("shape", [(1500, 1600), (1500, 1601), (900, 800, 3)])
+def test_pinned_arrays(shape):
+    image = noise(*shape)
+    source, out = (torch.from_numpy(each).pin_memory().numpy() for each in (image, image * 0))
+    assert_same_bits(hb.gaussian_filter(source, 1, out=out, bands=2), hb.gaussian_filter(image, 1))

@@ -1,0 +1,143 @@
+"""Arrays that are on a GPU already, from any library that speaks DLPack. None visits the host."""
+
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+
+from haloband.planner.errors import RefusedError
+from haloband.planner.image import ON_CARD, Image
+from haloband.planner.plan import Plan
+from haloband.workers.engine import Window
+from haloband.workers.executor import Ledger
+from haloband.workers.formats.arrays import ArrayImage
+from haloband.workers.gpu.card import NUMPY_TYPES, TORCH_TYPES, card_of
+from haloband.workers.gpu.engine import CardLeaves, enough_memory
+from haloband.workers.gpu.program import Program
+from haloband.workers.threads import Threads
+
+
+def as_tensor(array: Any, *, written: bool = False) -> torch.Tensor:
+    """`array` itself, unless it is read and lies in a way that leaves cannot address."""
+    if not isinstance(array, torch.Tensor):
+        # PyTorch has no negative strides.
+        if min(getattr(array, "strides", None) or (0,)) < 0:
+            if written:
+                raise RefusedError("out runs backwards along an axis: give another array")
+            array = array.copy()
+        array = torch.from_dlpack(array)
+    if array.dtype in NUMPY_TYPES and not (array.is_conj() or array.is_neg()):
+        return array
+    if written:
+        raise RefusedError(f"out is {array.dtype}, or a conjugate: give a plain array of float32")
+    return array.resolve_conj().resolve_neg() if array.dtype in NUMPY_TYPES else array.float()
+
+
+def layout(tensor: torch.Tensor | None) -> Hashable:
+    """Equal for tensors that the same launches suit."""
+    if tensor is None:
+        return None
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16, tensor.get_device()
+
+
+def dtype_of(tensor: torch.Tensor) -> np.dtype[Any]:
+    return NUMPY_TYPES[tensor.dtype]
+
+
+def like(original: Any, result: torch.Tensor) -> Any:
+    """`result` as an array of the library that `original` came from."""
+    if isinstance(original, torch.Tensor):
+        return result
+    if hasattr(original, "__array_namespace__"):
+        return original.__array_namespace__().from_dlpack(result)
+    library = sys.modules[type(original).__module__.partition(".")[0]]
+    return library.from_dlpack(result) if hasattr(library, "from_dlpack") else result
+
+
+class TensorImage(ArrayImage):
+    def __init__(self, image: Image, tensor: Any) -> None:
+        self.image, self.array, self.storage = image, tensor, ON_CARD
+        self._arranged = image.arrange(tensor.detach(), torch.permute)
+
+
+class Resident:
+    """A plan for tensors of one layout. It queues its work on the current stream, and returns."""
+
+    def __init__(self, plan: Plan, source: torch.Tensor, out: torch.Tensor | None) -> None:
+        result = plan.recipe.result
+        self._plan, self._device, self._dtype = plan, source.device, TORCH_TYPES[result.dtype]
+        self._leaves = CardLeaves(plan, card_of(source.device))
+        self._strips: list[tuple[Program, int, int]] | None = None
+        if out is None:
+            return
+        if out.device != source.device or (out.shape, out.dtype) != (result.shape, self._dtype):
+            raise RefusedError(
+                f"out is {dtype_of(out)} of shape {tuple(out.shape)} on {out.device}: "
+                f"it must be {result.dtype} of shape {result.shape} on {source.device}"
+            )
+        if any(
+            length > 1 and not pitch for length, pitch in zip(out.shape, out.stride(), strict=True)
+        ):
+            raise RefusedError("out repeats its samples along an axis: give another array")
+
+    def __call__(self, source: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+        if (
+            out is not None
+            and _extent(out).start < _extent(source).stop
+            and _extent(source).start < _extent(out).stop
+        ):
+            raise RefusedError("out overlaps the input, which is never changed: give another array")
+        with self._leaves.card.current(), enough_memory(self._leaves.card):
+            if out is None:
+                out = torch.empty(self._plan.shape, dtype=self._dtype, device=self._device)
+            if self._strips is None:
+                self._strips = self._direct(source, out)
+            for program, written, read in self._strips:
+                program.run([0, 0, out.data_ptr() + written, source.data_ptr() + read])
+            if not self._strips:
+                recipe = self._plan.recipe
+                ledger = Ledger(self._plan, TensorImage(recipe.result, out), counts=False)
+                Threads().execute(TensorImage(recipe.source, source), ledger)
+        return out
+
+    def wait(self) -> None:
+        self._leaves.card.wait()
+
+    def _direct(self, source: torch.Tensor, out: torch.Tensor) -> list[tuple[Program, int, int]]:
+        """Each strip's program and offsets, if no strip needs more than these; or else none.
+
+        A small filter takes less time on the card than a band takes to find its windows.
+        """
+        plan, recipe, stage = self._plan, self._plan.recipe, self._plan.stages[-1]
+        if len(plan.stages) > 1 or source.is_complex():
+            return []
+        reader, writer = TensorImage(recipe.source, source), TensorImage(recipe.result, out)
+        strips = []
+        for band in range(plan.bands):
+            for _, _, box in plan.strips(plan.phases[0], band):
+                ((_, rows, columns),) = stage.windows(box.rows, box.columns)
+                if len(rows) > 1:
+                    return []
+                piece: Any = reader.read(box._replace(rows=rows[0], columns=columns))
+                target: Any = writer.buffer(box)
+                windows, marker = [Window(tuple(rows), columns, [piece])], recipe.result.nodata
+                prepared = self._leaves.prepare(
+                    stage, windows, box.rows, box.columns, target, marker, False
+                )
+                strips.append(
+                    (
+                        prepared.program,
+                        target.data_ptr() - out.data_ptr(),
+                        piece.data_ptr() - source.data_ptr(),
+                    )
+                )
+        return strips
+
+
+def _extent(tensor: torch.Tensor) -> range:
+    last = sum(
+        (length - 1) * pitch for length, pitch in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())

@@ -1,0 +1,101 @@
+"""A GPU: its streams and its memory. Under Triton's interpreter, the CPU stands in for one."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+
+from haloband.planner.image import Array
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+OLDEST = (8, 0)
+"""The first compute capability with float32 tensor cores and asynchronous copies."""
+NUMPY_TYPES = {getattr(torch, np.dtype(code).name): np.dtype(code) for code in "?bBhHiIqQefdFD"}
+TORCH_TYPES = {dtype: kind for kind, dtype in NUMPY_TYPES.items()}
+
+
+def names() -> list[str]:
+    if INTERPRETED:
+        return ["Triton's interpreter"]
+    numbers = range(torch.cuda.device_count() if torch.version.cuda else 0)
+    if any(torch.cuda.get_device_capability(number) < OLDEST for number in numbers):
+        return []
+    return [torch.cuda.get_device_name(number) for number in numbers]
+
+
+class Stream:
+    """A queue of work for a card. The interpreter finishes work at once, and needs none."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._own = None if INTERPRETED else torch.cuda.Stream(device)
+        self._event = None if INTERPRETED else torch.cuda.Event()
+
+    def current(self) -> AbstractContextManager[Any]:
+        return self._own or contextlib.nullcontext()
+
+    def follow(self, other: "Stream") -> None:
+        """Later work waits for all that `other` holds now."""
+        if self._own and self._event:
+            self._event.record(other._own)
+            self._event.wait(self._own)
+
+
+class Card:
+    def __init__(self, number: int) -> None:
+        self.number, self.name = number, names()[number]
+        self.device = torch.device("cpu") if INTERPRETED else torch.device("cuda", number)
+        self.processors, self.shared_bytes = 2, 1 << 20
+        if not INTERPRETED:
+            facts = torch.cuda.get_device_properties(number)
+            self.processors = facts.multi_processor_count
+            self.shared_bytes = facts.shared_memory_per_block_optin
+        self._constants, self._computing = Stream(self.device), Stream(self.device)
+        self._turn = threading.RLock()
+
+    def current(self) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext() if INTERPRETED else torch.cuda.device(self.number)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        return torch.empty(shape, dtype=TORCH_TYPES[dtype], device=self.device)
+
+    def constant(self, array: Array) -> torch.Tensor:
+        """A copy that any stream may read, and that may be dropped while one still does."""
+        with self._constants.current():
+            if not INTERPRETED:
+                torch.cuda.synchronize(self.device)
+            return torch.tensor(np.ascontiguousarray(array), device=self.device)
+
+    def stream(self) -> int:
+        """The handle of this thread's current stream."""
+        return (
+            0 if INTERPRETED else int(triton.runtime.driver.active.get_current_stream(self.number))
+        )
+
+    def wait(self) -> None:
+        """For this thread's current stream."""
+        if not INTERPRETED:
+            torch.cuda.current_stream(self.device).synchronize()
+
+    @contextlib.contextmanager
+    def turn(self, own: Stream) -> Iterator[None]:
+        """Work queued inside goes to one stream, whose memory every thread then takes in turn."""
+        with self._turn, self._computing.current():
+            self._computing.follow(own)
+            yield
+            own.follow(self._computing)
+
+
+_card = functools.cache(Card)
+_lock = threading.Lock()
+
+
+def card_of(device: torch.device | None = None) -> Card:
+    """That of a tensor's `device`, or else this thread's current one."""
+    with _lock:
+        return _card(0 if INTERPRETED else device.index if device else torch.cuda.current_device())
