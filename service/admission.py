@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from haloband.planner.devices import CPU, Device, device_for
 from haloband.planner.errors import RefusedError
 from haloband.planner.options import Options
 from haloband.planner.plan import Plan
@@ -35,12 +36,19 @@ LOSSY = ("jpeg",)
 
 @dataclass(frozen=True)
 class Elsewhere:
-    """Stands for the driver's executor in the process that only plans."""
+    """Stands for the cluster that the driver has joined, in the process that only plans."""
 
-    workers: int
+    address: str
+    cores: int
+    gpus: int | None
+    """None until the driver has said."""
 
-    def capacity(self) -> int:
-        return self.workers
+    def capacity(self, device: Device = CPU) -> int:
+        return self.gpus or 1 if device.gpu else self.cores
+
+    def require(self, device: Device) -> None:
+        if device.gpu and self.gpus == 0:
+            raise RefusedError("the service's cluster has no GPU: set device to cpu")
 
     def execute(self, source: Source, ledger: Ledger) -> None:
         raise TypeError("only the driver runs jobs")
@@ -52,7 +60,7 @@ def admit(
     """The job, or a refusal. With no target of its own, its result goes in the folder `spare`."""
     settings = references.settings
     with references.in_callers_terms():
-        source = references.source(request.source)
+        source = references.image(request.source)
         target = request.target and references.target(request.target)
         options = capped(request.options, settings.limits, executor)
         options = options.model_copy(update={"cluster": settings.cluster})
@@ -72,9 +80,11 @@ def admit(
 
 def capped(options: Options, limits: Limits, executor: Executor) -> Options:
     """Resources above the service's are lowered to them, which never changes a result."""
-    workers = options.workers and min(options.workers, executor.capacity())
+    workers = options.workers and min(options.workers, executor.capacity(device_for(options)))
     memory = options.memory and min(options.memory, limits.memory)
-    return options.model_copy(update={"workers": workers, "memory": memory})
+    on_device = options.device_memory and min(options.device_memory, limits.device_memory)
+    lowered = {"workers": workers, "memory": memory, "device_memory": on_device}
+    return options.model_copy(update=lowered)
 
 
 def load_steps(steps: Sequence[Step], references: References) -> list[Step]:
@@ -119,7 +129,8 @@ def prepare_stored(
             if not FORMATS[own].integers_only:
                 return job
             opened = open_source(locate(source), options, network_channels(steps))
-            if job.plan.dtype == runner.recipe_for(opened, steps, options).result.dtype.name:
+            exact = runner.recipe_for(opened, steps, options).result.dtype.name
+            if job.plan.dtype == exact and not opened.meaning.geo:
                 return job
     return prepare(FALLBACK)
 
@@ -137,3 +148,4 @@ def check_plan(plan: Plan, limits: Limits, kind: str = "") -> None:
     limits.check(f"{kind}decoded", plan.recipe.result.nbytes, "the result's pixels")
     limits.check(f"{kind}work", plan.seconds * plan.workers, "predicted core-seconds")
     limits.check("memory", plan.peak_memory, "predicted memory of a worker")
+    limits.check("device_memory", plan.device_memory, "predicted memory on a GPU")

@@ -25,6 +25,7 @@ from haloband.service.settings import Settings
 from haloband.service.state import StateFolder, new_id
 from haloband.service.store import Job, Store
 from haloband.workers import runner
+from haloband.workers.cluster.executor import Cluster
 from haloband.workers.report import Report
 
 T = TypeVar("T")
@@ -80,9 +81,11 @@ class Service:
 
     def _admit(self, document: Any, references: References) -> runner.Job:
         request = parse_request(document, self.limits)
-        return admit(
-            request, references, Elsewhere(self.scheduler.driver.capacity), self.state.held
-        )
+        address, driver = self.settings.cluster, self.scheduler.driver
+        # An embedded cluster has this machine's cores and GPUs, so asking does not start it.
+        joined = Elsewhere(address, driver.capacity, driver.gpus)
+        executor = Cluster(address) if address == "local" else joined
+        return admit(request, references, executor, self.state.held)
 
     async def submit(self, body: bytes, key: str | None) -> Job:
         """The job, once it is on disk. One that was accepted under `key` is not accepted again."""

@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 
 from filelock import FileLock
 
+from haloband.planner.devices import Device
 from haloband.planner.errors import CancelledError, HalobandError, JobError
 from haloband.service import publishing, results
 from haloband.service.admission import admit
@@ -82,11 +83,17 @@ class Driver:
             self._cluster.start(min(self._cluster.capacity(), usable_cores()))
             self._session = session.current()
             while self._cluster_stands():
-                self._say("alive", capacity=self._cluster.capacity(), pid=os.getpid())
+                capacity = self._cluster.capacity()
+                self._say("alive", capacity=capacity, gpus=self._joined_gpus(), pid=os.getpid())
                 if self._dismissed.wait(HEARTBEAT_SECONDS):
                     self._cluster.stop()
                     break
             halt()
+
+    def _joined_gpus(self) -> int | None:
+        """Counting this machine's own would load PyTorch, which most services never need."""
+        pool = self._cluster.pool(Device(gpu=True))
+        return None if pool.session.embedded else pool.capacity()
 
     def _cluster_stands(self) -> bool:
         return session.current() is self._session and self._cluster.alive()
@@ -159,6 +166,9 @@ class Driver:
     def _placed(self, job: runner.Job, orders: Orders) -> runner.Job:
         """A short job runs here if the actors have a long one, whose strips can take seconds."""
         plan = job.plan
+        if plan.recipe.device.gpu:
+            # It has actors of its own, and this node may have no GPU.
+            return job
         longest = max(each.seconds for each in self._orders.copy().values())
         if plan.seconds * plan.workers <= SHORT_WORK and longest > max(LONG_SECONDS, plan.seconds):
             return replace(job, executor=Threads())

@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 from haloband.planner.image import IN_MEMORY, Array
 from haloband.planner.options import Options
 from haloband.planner.plan import Plan
-from haloband.planner.planning import make_plan
+from haloband.planner.recipe import marker
 from haloband.planner.steps import parse_steps
 from haloband.planner.steps.base import Step, network_channels
 from haloband.service import results
@@ -24,8 +24,10 @@ from haloband.service.state import StateFolder, new_id, plain_name
 from haloband.workers import runner
 from haloband.workers.cpu.unit import host_unit
 from haloband.workers.executor import Ledger
+from haloband.workers.executors import plan_for
 from haloband.workers.formats.arrays import ArrayImage
 from haloband.workers.formats.foreign import array_source
+from haloband.workers.formats.npy import header_for
 from haloband.workers.gauge import Gauge
 from haloband.workers.report import Report
 from haloband.workers.threads import Threads
@@ -81,26 +83,25 @@ def _plan(
     blank = np.broadcast_to(np.zeros((), dtype), shape)
     source = array_source(blank, options, network_channels(steps))
     recipe = runner.recipe_for(source, steps, options)
-    workers = options.workers or Threads().capacity()
-    return make_plan(recipe, options, source.storage, IN_MEMORY, workers)
+    Threads().require(recipe.device)
+    return plan_for(Threads(), recipe, options, source.storage, IN_MEMORY)
 
 
 def _in_memory(array: Array, plan: Plan, steps: Sequence[Step], options: Options) -> Result:
     """Computes straight into the response."""
-    started, result, header = time.perf_counter(), plan.recipe.result, io.BytesIO()
-    fields = {"descr": result.dtype.str, "fortran_order": False, "shape": result.shape}
-    npy.write_array_header_1_0(header, fields)
+    started, result = time.perf_counter(), plan.recipe.result
+    header = header_for(result)
     with Gauge() as gauge:
-        content = np.empty(header.tell() + result.nbytes, np.uint8)
-        content.data[: header.tell()] = header.getvalue()
-        out = content[header.tell() :].view(result.dtype).reshape(result.shape)
+        content = np.empty(len(header) + result.nbytes, np.uint8)
+        content.data[: len(header)] = header
+        out = content[len(header) :].view(result.dtype).reshape(result.shape)
         ledger = Ledger(plan, ArrayImage(result, out))
         Threads().execute(array_source(array, options, network_channels(steps)), ledger)
     report = Report(
         shape=result.shape,
         axes=result.axes,
         dtype=plan.dtype,
-        image="",
+        nodata=marker(result),
         format="npy",
         seconds=time.perf_counter() - started,
         bands=plan.bands,
@@ -112,6 +113,7 @@ def _in_memory(array: Array, plan: Plan, steps: Sequence[Step], options: Options
         retries=ledger.retries,
         clipped=ledger.clipped,
         vector_unit=host_unit().name,
+        device=options.device,
     )
     return Result(content.data, report)
 

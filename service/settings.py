@@ -37,6 +37,7 @@ class Limits(BaseModel):
     decoded: Size = Field(ByteSize(1 << 40), description="The pixels of a source or a result.")
     work: PositiveFloat = Field(360_000, description="Predicted core-seconds of a job.")
     memory: Size = Field(ByteSize(4 << 30), description="Predicted memory of one worker.")
+    device_memory: Size = Field(ByteSize(16 << 30), description="Predicted memory on one GPU.")
     bands: PositiveInt = Field(4096, description="Bands of a job.")
     queue: PositiveInt = Field(1000, description="Jobs that are queued or running.")
     run_upload: Size = Field(ByteSize(64 << 20), description="The body of /v1/run.")

@@ -25,7 +25,7 @@ Message = dict[str, Any]
 
 START_SECONDS = 180
 SILENCE_SECONDS = 20
-"""A driver reports on its cluster every second. After this long without a word, it is replaced."""
+"""A driver reports twice a second. After this long without a word, it is replaced."""
 STOP_SECONDS = 5
 LONGEST_PAUSE = 10
 LONGEST_LINE = 16 << 20
@@ -44,6 +44,7 @@ class Supervisor:
         self._settings, self._listener = settings, listener
         self._writer: asyncio.StreamWriter | None = None
         self.capacity = usable_cores()
+        self.gpus: int | None = None
         """Of the cluster, when last heard from."""
 
     @property
@@ -114,7 +115,7 @@ class Supervisor:
                 if message["event"] != "alive":
                     self._listener.driver_said(message)
                     continue
-                self.capacity = message["capacity"]
+                self.capacity, self.gpus = message["capacity"], message["gpus"]
                 if not self.ready:
                     self._writer = writer
                     metrics.CLUSTER_READY.set(1)

@@ -98,6 +98,7 @@ def test_info():
         (["in.npy", "in.npy", "sobel"], "exists: set overwrite"),
         (["in.npy", "out.tif", "sobel", "--workers", "many"], "workers: "),
         (["in.npy", "out.tif", "sobel", "--memory", "1KiB"], "raise memory"),
+        (["in.npy", "out.tif", "sobel", "--device-memory=1GiB", "--precision=float16"], "a GPU"),
     ],
 )
 def test_a_refusal_is_one_line_and_status_two(arguments, cause, folder):

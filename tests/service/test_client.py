@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import json
 import os
+import shutil
 import signal
 import socket
 import socketserver
@@ -16,10 +17,13 @@ import pytest
 import tifffile
 import zarr
 from onnx import helper, numpy_helper
+from PIL import Image
 
 import haloband as hb
 from tests.service.running import BLUR, COMMAND, HEAVY, PATIENCE, TOKEN, problem
+from tests.workers.formats import helpers
 from tests.workers.formats.helpers import SAMPLES, names_in, noise
+from tests.workers.formats.test_datasets import assert_is_blurred_rain, write_dataset
 
 ARRAY = noise((300, 200), "uint16")
 BLURRED = hb.Pipeline(BLUR)
@@ -79,6 +83,45 @@ def test_zarr_goes_up_and_comes_down_as_a_folder(client):
     for _ in range(2):
         client.run("in.zarr", "out.zarr", BLUR, overwrite=True)
     np.testing.assert_array_equal(zarr.open_array("out.zarr")[...], BLURRED(ARRAY))
+
+
+def test_a_store_goes_up_with_all_that_its_links_lead_to(client, tmp_path):
+    zarr.create_array("in.zarr", data=ARRAY, chunks=(64, 64))
+    (tmp_path / "in.zarr/c/1").rename(tmp_path / "row")
+    (tmp_path / "in.zarr/c/1").symlink_to(tmp_path / "row")
+    client.run("in.zarr", "out.npy", BLUR)
+    np.testing.assert_array_equal(np.load("out.npy"), BLURRED(ARRAY))
+    (tmp_path / "row").rename(tmp_path / "gone")
+    with pytest.raises(hb.RefusedError, match="No such file"):
+        client.upload("in.zarr")
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_variable_goes_up_with_its_coordinates(client, version):
+    write_dataset("in.zarr", version, "packed")
+    client.run("in.zarr/rain", "out.tif", helpers.BLUR)
+    assert_is_blurred_rain("out.tif")
+
+
+def test_side_files_go_with_their_image(service, client, folder, tmp_path):
+    Image.fromarray(ARRAY).save("in.png")
+    tifffile.imwrite("in.png.msk", (ARRAY > 99) * np.uint8(255))
+    (tmp_path / "in.pgw").write_text("2 0 0 -2 1 -1")
+    (tmp_path / "in.png.aux.xml").write_text("<PAMDataset><SRS>EPSG:32633</SRS></PAMDataset>")
+    shutil.copy("in.png", folder / "held")
+    (folder / "in.png").symlink_to("held")
+    for name in ("in.png.msk", "in.pgw", "in.png.aux.xml"):
+        shutil.copy(name, folder)
+    hb.run("in.png", "local.tif", BLUR, dtype="same", workers=1)
+    for source in ("in.png", f"server:{folder.name}/in.png"):
+        job = client.submit(source, BLUR, dtype="same", workers=1)
+        assert job.wait().format == "tiff"
+        job.download("out.tif", overwrite=True)
+        with helpers.gdal("local.tif") as local, helpers.gdal("out.tif") as made:
+            assert made.profile == local.profile
+            np.testing.assert_array_equal(made.read(), local.read())
+            assert (made.crs.to_epsg(), made.res, made.nodata) == (32633, (2, 2), 65535)
 
 
 def network(path):
@@ -251,6 +294,8 @@ def test_the_command_line(service, client):
 
 
 def test_ctrl_c_cancels_the_job(service, client, tmp_path):
+    # A shell's background job, as this suite may be, would pass on that it ignores Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     service.http.delete(f"/v1/jobs/{service.submit_endless()}")
     (tmp_path / "steps.json").write_text(json.dumps({"steps": HEAVY}))
     with command(service, "server:endless.npy", "out.tif", "steps.json") as process:

@@ -7,7 +7,8 @@ import sqlite3
 import stat
 import subprocess
 import sys
-import threading
+import time
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -84,25 +85,25 @@ def test_an_upload_over_the_limit_leaves_nothing(small, tmp_path):
         client.upload(tmp_path / "large")
 
 
-def test_a_full_queue_says_when_to_come_back_and_the_client_does(small):
+def test_a_full_queue_says_when_to_come_back_and_the_client_does(small, monkeypatch):
     jobs = [endless(small, key=key) for key in "ab"]
     response = small.post(small.upload(ARRAY))
     problem(response, 429)
     assert int(response.headers["retry-after"]) >= 1
 
-    def refusals():
-        return sum(event["status"] == 429 for event in small.events("request"))
+    waits = []
 
-    def make_room():
-        until(lambda: refusals() > 1)
+    def make_room(seconds):
+        waits.append(seconds)
         for job in jobs:
             small.http.delete(f"/v1/jobs/{job}")
 
-    (thread := threading.Thread(target=make_room)).start()
-    kept = small.upload(ARRAY)
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=make_room)
+    monkeypatch.setattr("haloband.client.connection.time", clock)
     with small.client() as client:
-        assert client.submit(kept, BLUR).wait().shape == ARRAY.shape
-    thread.join()
+        assert client.submit(small.upload(ARRAY), BLUR).wait().shape == ARRAY.shape
+    assert len(waits) == 1
+    assert waits[0] >= 1
 
 
 def test_files_and_jobs_expire_unless_a_job_needs_them(small):
@@ -151,4 +152,6 @@ def test_it_joins_a_cluster_and_leaves_it_running(embedded, tmp_path):
     with Served(tmp_path, "--cluster", address) as joined:
         assert len(joined.family()) == 2
         found = np.load(joined.result(joined.submit(joined.upload(ARRAY), options={"bands": 2})))
+        with joined.client() as client, pytest.raises(hb.RefusedError, match="cluster has no GPU"):
+            client.submit(joined.upload(ARRAY), BLUR, device="cuda", device_memory="1GiB")
     np.testing.assert_array_equal(found, hb.Pipeline(BLUR)(ARRAY, cluster=embedded))

@@ -16,6 +16,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from scipy import ndimage
 
 import haloband as hb
+from haloband.planner.options import parse_options
+from haloband.service.admission import capped
+from haloband.service.settings import Limits
+from haloband.workers.threads import Threads
 from tests.service.running import BLUR, HEAVY, TOKEN, blank, npy, problem, until
 from tests.workers.formats.helpers import SAMPLES, names_in, noise, sample
 
@@ -272,6 +276,12 @@ def test_resources_above_the_services_are_capped(service):
         service.upload(ARRAY), options={"workers": 4000, "memory": "9TiB", "bands": 64}
     )
     assert service.wait(job)["report"]["workers"] <= service.events("ready")[-1]["workers"]
+
+
+def test_memory_options_are_lowered_to_the_limits():
+    asked = parse_options({"memory": "9TiB", "device_memory": "9TiB"})
+    lowered = capped(asked, Limits(memory="1GiB", device_memory="2GiB"), Threads())
+    assert (lowered.memory, lowered.device_memory) == (1 << 30, 2 << 30)
 
 
 def test_metrics_and_logs_follow_a_job_and_hold_no_secret(service):

@@ -30,6 +30,7 @@ def run(service, content, step=("gaussian:sigma=2",), **query):
         (noise((30, 20, 3)), {"dtype": "same"}),
         (noise((30, 20, 3)), {"channels": "2,0", "region": "3:20,5:"}),
         (noise((5, 30, 20)), {"axes": "CYX", "nodata": "7", "bands": "4"}),
+        (noise((30, 20)), {"nodata": "7", "dtype": "same"}),
     ],
 )
 def test_an_array_gives_the_very_file_of_a_local_run(service, tmp_path, array, options):
@@ -41,8 +42,9 @@ def test_an_array_gives_the_very_file_of_a_local_run(service, tmp_path, array, o
         response = run(service, npy(array), steps, **options, **more)
         assert response.content == (tmp_path / "out.npy").read_bytes()
         report = hb.Report.model_validate_json(response.headers["haloband-report"])
-        for name in ("shape", "axes", "dtype", "image", "format", "clipped", "vector_unit"):
+        for name in ("shape", "axes", "dtype", "nodata", "image", "format", "clipped"):
             assert getattr(report, name) == getattr(local, name)
+        assert report.vector_unit == local.vector_unit
 
 
 def test_a_png_comes_back_as_tiff_unless_rounding_is_asked_for(service):
@@ -79,13 +81,14 @@ def test_a_kernel_file_is_read_anew_for_each_call(service, folder):
         (npy(ARRAY), {"dtype": ["same", "uint8"]}, "at most once"),
         (npy(ARRAY), {"cluster": "local"}, "cannot set cluster"),
         (npy(ARRAY), {"step": ["conv2d:weight=[[[[1]]]],padding=30000"]}, "submit it as a job"),
+        (npy(ARRAY), {"precision": "float16"}, "needs a GPU"),
         (npy(ARRAY)[:-1], {"name": "cut.npy"}, "cannot read 'cut.npy'"),
         (npy(np.zeros((0, 4))), {}, "empty"),
         (npy(np.zeros((5, 5, 5))), {}, "axes"),
         (npy(np.array([{}, {}])), {}, "Python objects"),
         (b"", {}, "empty"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_refusals(service, content, query, cause):
     assert cause in problem(run(service, content, **query), 422)

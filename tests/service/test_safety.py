@@ -144,6 +144,28 @@ def test_an_image_cannot_refer_to_a_file_outside(service, folder, tmp_path):
             assert not np.load(service.result(response.json()["id"])).any()
 
 
+def test_a_side_file_cannot_lie_outside(service, folder, tmp_path):
+    tifffile.imwrite(folder / "held.tif", np.ones((9, 9), "uint8"))
+    (folder / "in.tif").symlink_to("held.tif")
+    (tmp_path / "secret").write_text("2 0 0 -2 1 -1")
+    for name in ("in.tfw", "held.tfw"):
+        (folder / name).symlink_to(tmp_path / "secret")
+        assert "leads outside" in problem(service.post(folder / "in.tif"), 422)
+        (folder / name).unlink()
+
+
+def test_a_side_file_needs_an_image_that_no_job_is_reading(service):
+    def put(file):
+        return service.http.put(f"/v1/files/{file}/wld", content=b"2 0 0 -2 1 -1")
+
+    problem(put(f"file-{'0' * 32}"), 404)
+    file = service.upload(np.ones((9, 9)))
+    steps = [{"op": "conv2d", "weight": [[[[1]]]], "padding": [32_000, 100]}] * 24
+    service.submit(file, [*steps, *HEAVY], format="tiff")
+    problem(put(file), 409)
+    assert [path.name for path in (service.state / "held" / file).iterdir()] == ["data.npy"]
+
+
 def test_a_link_made_after_submission_is_refused_when_the_job_runs(service, folder, tmp_path):
     ahead = [service.submit_endless() for _ in range(2)]
     (folder / "in.npy").hardlink_to(service.root / "endless.npy")

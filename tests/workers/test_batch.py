@@ -2,7 +2,9 @@
 
 import json
 import os
+import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -109,6 +111,21 @@ def test_a_crash_just_after_publishing_leaves_the_target_finished(batch, monkeyp
     assert states(batch("in/*.npy", "out/{stem}.zarr", "sobel")[1]) == ["skipped"]
 
 
+def test_a_kill_just_after_publishing_leaves_nothing_once_the_job_is_skipped(batch):
+    images("in/a.npy")
+    script = """
+import os, haloband.cli
+from haloband.workers.formats import staging
+staging.remove_private = lambda target: os._exit(9)
+haloband.cli.main()
+"""
+    command = ["in/*.npy", "out", "sobel"]
+    assert subprocess.run([sys.executable, "-c", script, "batch", *command]).returncode == 9
+    assert len(support.names(Path("out"))) == 4
+    assert states(batch(*command)[1]) == ["skipped"]
+    assert support.names(Path("out")) == [".haloband", "a.npy"]
+
+
 def test_a_pattern_keeps_subfolders_and_ignores_its_own_results(batch):
     top, deep = images("a.npy", "day 1/b.v2.npy")
     for expected in ("succeeded", "skipped"):
@@ -146,6 +163,37 @@ def test_small_images_go_whole_to_an_actor_and_large_ones_are_banded(batch, embe
         (1, False),
     ]
     assert_same_bits(read("out/large.npy"), BLUR(large))
+
+
+def test_jobs_on_a_gpu_take_turns_with_their_own_options(batch, monkeypatch):
+    images("a.npy")
+    asked = {}
+
+    def prepare(source, target, steps, options, executor):
+        asked[Path(target).name] = options, threading.current_thread()
+        raise hb.RefusedError("noted")
+
+    monkeypatch.setattr(batches, "prepare", prepare)
+    own = {"options": {"device": "cuda", "precision": "float16"}}
+    name = manifest(("a.npy", "cpu.npy", {}), ("a.npy", "gpu.npy", own), steps=STEPS)
+    batch(name, "--device-memory", "1GiB")
+    options, thread = asked["gpu.npy"]
+    assert (options.device, options.precision, options.device_memory) == ("cuda", "float16", 2**30)
+    assert thread is threading.current_thread() is not asked["cpu.npy"][1]
+
+
+def test_a_manifest_s_workers_bound_its_small_jobs(batch, monkeypatch):
+    images("a.npy")
+    prepare, threads = batches.prepare, set()
+
+    def noting(*arguments):
+        threads.add(threading.current_thread())
+        return prepare(*arguments)
+
+    monkeypatch.setattr(batches, "prepare", noting)
+    jobs = [("a.npy", f"{number}.npy", {}) for number in range(4)]
+    assert batch(manifest(*jobs, steps=STEPS, options={"workers": 1}))[0] == 0
+    assert len(threads) == 1
 
 
 def test_an_actor_killed_in_a_batch_loses_no_image(batch, embedded, monkeypatch):

@@ -87,5 +87,5 @@ def test_out_may_not_overlap(wrap):
 
 
 def test_a_tensor_on_a_card_is_refused():
-    with pytest.raises(hb.RefusedError, match="move it to the CPU"):
+    with pytest.raises(hb.RefusedError, match="on a GPU: set device to cuda"):
         BLUR(Tensor(ARRAY, device=2))
