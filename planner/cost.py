@@ -18,8 +18,8 @@ GPU_MULTIPLY_ADDS = {"stencil": 25e12, "float32": 70e12, "float16": 200e12}
 GPU_BYTES = 2.5e12
 """Read and written in a second."""
 GPU_LAUNCH = 10e-6
-GPU_HANDOVER = 500e-6
-"""A thread that feeds a GPU also needs a stream and a pinned buffer."""
+GPU_HANDOVER = 0.001
+"""A strip for a GPU holds the interpreter's lock for longer."""
 
 
 def barrier(cluster: str | None) -> float:

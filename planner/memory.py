@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from haloband.planner.gpu.memory import crossing_bytes
+from haloband.planner.gpu.memory import RING_BYTES, crossing_bytes
 from haloband.planner.graph import Node, Spread
 from haloband.planner.image import Image, Storage
 from haloband.planner.ranges import COLUMNS, ROWS, ceil_to
@@ -56,8 +56,8 @@ def strip_bytes(
 
     def making(stage: Stage, rows: int, columns: int) -> int:
         if stage.device.gpu:
-            # One pinned buffer serves both ways.
-            total = max(crossing_bytes(recipe, stage, (frames, rows, columns)))
+            # Samples that do not lie in runs are copied on their way.
+            total = RING_BYTES + max(crossing_bytes(recipe, stage, (frames, rows, columns)))
         else:
             total = leaf_bytes(stage, columns)
         for node in stage.inputs:

@@ -18,7 +18,7 @@ from haloband.planner.stages import Stage
 
 STRIP_SECONDS = 0.02
 """Strips take about this long: enough to hide their overhead, little enough to balance."""
-BUS_SECONDS = 0.003
+BUS_SECONDS = 0.005
 """The same, for arrays on their way through a GPU: the bus idles in the first and last strip."""
 LONGEST_STRIP = 1.0
 """Seconds, unless overlap would then be too costly. Progress and cancelling wait for a strip."""

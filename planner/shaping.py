@@ -16,6 +16,7 @@ Shape = tuple[int, int, int]
 
 STRIP_BYTES = 24 << 20
 """By default, what a strip may take beyond the least, unless deep halos make that wasteful."""
+GPU_STRIP_BYTES = 48 << 20
 GENEROUS_BYTES = 384 << 20
 """By default, what it may take to keep overlap small."""
 CARD_BYTES = 2 << 30
@@ -56,7 +57,8 @@ class Shaper:
 
     def fit(self, largest: Shape, budget: int | None) -> Shape:
         """The largest shape that suits the default allowance and fits in `budget`."""
-        if self.need(largest) <= min(STRIP_BYTES, budget or STRIP_BYTES):
+        usual = GPU_STRIP_BYTES if self.stage.device.gpu else STRIP_BYTES
+        if self.need(largest) <= min(usual, budget or usual):
             return largest
         shapes, halo = list(self._shrinking(largest)), self.stage.halo
         least = self.need(shapes[-1])
@@ -67,7 +69,7 @@ class Shaper:
             thrifty = all(
                 n >= min(floor, old) for n, floor, old in zip(smaller, floors, shape, strict=True)
             )
-            allowance = least + (STRIP_BYTES if thrifty else GENEROUS_BYTES)
+            allowance = least + (usual if thrifty else GENEROUS_BYTES)
             if self.need(shape) <= min(allowance, budget or allowance):
                 return shape
         return shapes[-1]

@@ -16,6 +16,8 @@ ALIGNMENT = 512
 """Bytes."""
 ROW_MULTIPLE = 16
 """Rows of a tensor start this many samples apart, or a multiple of it."""
+RING_BYTES = 4 << 20
+"""The pinned memory of a thread that feeds a card. It is small enough to stay in cache."""
 TABLES = 32
 """Bytes that a node's tables may take for each of its rows and columns."""
 BATCH_SAMPLES = 8 << 20

@@ -73,6 +73,23 @@ Along = Literal["x", "flat", "channels"]
 """What a vector's lanes run along. `flat` is a whole row of interleaved pixels."""
 
 
+RELAY = np.dtype(
+    [
+        (name, np.int64)
+        for names in (
+            # Addresses of functions: `memmove`, then CUDA's copy and its event's two.
+            "copy queue record wait",
+            "events ring slots slot",
+            # The host's lines lie along up to three axes. On the card they are `pitch` apart.
+            "host middle_count inner_count outer_stride middle_stride inner_stride",
+            "lines line pitch there stream up",
+        )
+        for name in names.split()
+    ]
+)
+"""One move over the bus. Sizes are in bytes."""
+
+
 class Access(NamedTuple):
     """How a view's samples are loaded or stored."""
 

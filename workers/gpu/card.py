@@ -12,8 +12,8 @@ import torch
 import triton
 
 from haloband.planner.image import Array
+from haloband.workers.gpu.runtime import INTERPRETED, Event
 
-INTERPRETED: bool = triton.knobs.runtime.interpret
 OLDEST = (8, 0)
 """The first compute capability with float32 tensor cores and asynchronous copies."""
 NUMPY_TYPES = {getattr(torch, np.dtype(code).name): np.dtype(code) for code in "?bBhHiIqQefdFD"}
@@ -34,16 +34,10 @@ class Stream:
 
     def __init__(self, device: torch.device) -> None:
         self._own = None if INTERPRETED else torch.cuda.Stream(device)
-        self._event = None if INTERPRETED else torch.cuda.Event()
+        self.handle: int = self._own.cuda_stream if self._own else 0
 
     def current(self) -> AbstractContextManager[Any]:
-        return self._own or contextlib.nullcontext()
-
-    def follow(self, other: "Stream") -> None:
-        """Later work waits for all that `other` holds now."""
-        if self._own and self._event:
-            self._event.record(other._own)
-            self._event.wait(self._own)
+        return torch.cuda.stream(self._own) if self._own else contextlib.nullcontext()
 
 
 class Card:
@@ -67,8 +61,7 @@ class Card:
     def constant(self, array: Array) -> torch.Tensor:
         """A copy that any stream may read, and that may be dropped while one still does."""
         with self._constants.current():
-            if not INTERPRETED:
-                torch.cuda.synchronize(self.device)
+            self.drain()
             return torch.tensor(np.ascontiguousarray(array), device=self.device)
 
     def stream(self) -> int:
@@ -77,18 +70,23 @@ class Card:
             0 if INTERPRETED else int(triton.runtime.driver.active.get_current_stream(self.number))
         )
 
+    def drain(self) -> None:
+        """Waits for every stream."""
+        if not INTERPRETED:
+            torch.cuda.synchronize(self.device)
+
     def wait(self) -> None:
         """For this thread's current stream."""
         if not INTERPRETED:
             torch.cuda.current_stream(self.device).synchronize()
 
     @contextlib.contextmanager
-    def turn(self, own: Stream) -> Iterator[None]:
+    def turn(self, own: Stream, event: Event) -> Iterator[None]:
         """Work queued inside goes to one stream, whose memory every thread then takes in turn."""
         with self._turn, self._computing.current():
-            self._computing.follow(own)
+            event.order(own.handle, self._computing.handle)
             yield
-            own.follow(self._computing)
+            event.order(self._computing.handle, own.handle)
 
 
 _card = functools.cache(Card)

@@ -29,6 +29,8 @@ from haloband.workers.gpu.program import Program
 
 KEPT_PROGRAMS = 256
 KEPT_STRIPS = 4096
+COUNT = held_as(np.zeros((1, 1, 1, 1), np.int64), 1)
+"""Of clipped samples."""
 
 
 class Prepared(NamedTuple):
@@ -65,7 +67,7 @@ class CardLeaves:
         return blank(stage, box, self.card.empty if on_card else np.empty)
 
     def close(self) -> None:
-        lanes.trim(self.card)
+        lanes.release(self.card)
 
     def run(
         self,
@@ -147,23 +149,25 @@ class CardLeaves:
             lanes.borrowed(self.card) as lane,
             lane.stream.current() if apart else self.card.current(),
         ):
-            lane.reserve(max(counter, end - result), end)
-            there = lane.there.data_ptr()
+            lane.reserve(end)
+            there, clipped = lane.there, np.zeros((1, 1, 1, 1), np.int64)
             slots = [0, there + counter, there + result if helds[-1].size else _address(out)]
             for window, held, start in zip(windows, helds, starts, strict=False):
                 if held.size:
                     lane.send(window.pieces, held, start)
                 slots.append(there + start if held.size else _address(window.pieces[0]))
             if counts:
-                lane.there[counter:result].zero_()
+                lane.send([clipped], COUNT, counter)
             shares = apart and not program.alone
-            with self.card.turn(lane.stream) if shares else contextlib.nullcontext():
+            with self.card.turn(lane.stream, lane.event) if shares else contextlib.nullcontext():
                 program.run(slots)
+            if shares or not helds[-1].size:
+                lane.event.wait(self.card.stream())
             if helds[-1].size:
                 lane.fetch(out, helds[-1], result)
-            else:
-                self.card.wait()
-            return int(lane.there[counter : counter + 8].view(torch.int64)) if counts else 0
+            if counts:
+                lane.fetch(clipped, COUNT, counter)
+            return int(clipped.item())
 
 
 @contextlib.contextmanager

@@ -15,8 +15,9 @@ import triton.language as tl
 from triton.compiler import ASTSource
 
 from haloband.planner.errors import JobError
-from haloband.workers.gpu.card import INTERPRETED, Card
+from haloband.workers.gpu.card import Card
 from haloband.workers.gpu.leaves.code import Address, Call, Source
+from haloband.workers.gpu.runtime import INTERPRETED
 
 _interpreting = threading.Lock()
 

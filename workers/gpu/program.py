@@ -12,13 +12,14 @@ from haloband.planner.image import Array
 from haloband.planner.ops import Fourier, Pair, Rescale
 from haloband.planner.ranges import AXES, COLUMNS, ROWS, Span
 from haloband.planner.stages import Stage
-from haloband.workers.gpu.card import INTERPRETED, Card
+from haloband.workers.gpu.card import Card
 from haloband.workers.gpu.fourier import Transforms
 from haloband.workers.gpu.held import packed
 from haloband.workers.gpu.leaves import convolution, gather, rolling
 from haloband.workers.gpu.leaves.code import Address, Call
 from haloband.workers.gpu.leaves.site import ARENA, COUNTER, Site
 from haloband.workers.gpu.leaves.view import BYTE, View
+from haloband.workers.gpu.runtime import INTERPRETED
 from haloband.workers.gpu.tuning import Tuned, compile_all
 
 WORTH_TUNING = 20.0

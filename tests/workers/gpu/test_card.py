@@ -6,7 +6,7 @@ import torch
 
 import haloband as hb
 from haloband.workers.gpu import program, tuning
-from haloband.workers.gpu.card import INTERPRETED
+from haloband.workers.gpu.runtime import INTERPRETED
 from tests import cases, models
 from tests.networks import test_graphs as graphs
 from tests.reference import assert_same_bits

@@ -7,6 +7,7 @@ import haloband as hb
 from tests import models, reference
 from tests.networks import test_graphs as graphs
 from tests.reference import assert_accurate, assert_same_bits
+from tests.workers.leaves.test_types import LAYOUTS
 
 
 def noise(*shape):
@@ -127,3 +128,12 @@ def test_float16_between_layers_changes_no_bit():
     for step in steps:
         apart = hb.Pipeline([step])(apart, axes="NCYX", precision="float16")
     assert_same_bits(banded(steps, x, precision="float16"), apart)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("axes", ["YXC", "CYX", "XYC"])
+def test_any_layout_crosses_the_bus(layout, axes):
+    image, pipeline = noise(4, 5, 2), hb.Pipeline(["box:size=[2,1],mode=wrap"])
+    out = layout(np.zeros_like(image))
+    pipeline(layout(image), axes=axes, out=out, bands=2)
+    assert_same_bits(out, pipeline(image, axes=axes, device="cpu"))

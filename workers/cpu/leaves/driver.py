@@ -32,7 +32,7 @@ def _drain(emit: Emitter, _: Scalar) -> None:
 
 
 def build(unit: Unit, variant: Variant) -> Leaf:
-    invoke = tile(unit, variant.dtype, Emitter.invoke)
+    invoke = tile(unit, variant.dtype, lambda emit, leaf, a, b, c, d: emit.invoke(leaf, a, b, c, d))
 
     drain = tile(unit, variant.dtype, _drain)
 

@@ -107,10 +107,10 @@ class Emitter:
             emit._return()
         self.builder.call(module.globals[name], [argument.value for argument in arguments])
 
-    def invoke(self, function: Scalar, a: Scalar, b: Scalar, c: Scalar, d: Scalar) -> None:
-        """Calls other machine code that has the signature of a leaf."""
-        pointer = self._pointer(function, ir.FunctionType(ir.VoidType(), [I64] * 4))
-        self.builder.call(pointer, [a.value, b.value, c.value, d.value])
+    def invoke(self, function: Scalar, *arguments: Scalar) -> None:
+        """Calls other machine code that takes integers, as a leaf does."""
+        pointer = self._pointer(function, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)))
+        self.builder.call(pointer, [argument.value for argument in arguments])
 
     def pin(self, value: Vector) -> Vector:
         """Keeps pinned values in the order that they were emitted in.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar, final
 
 import numpy as np
 
-from haloband.workers.gpu.card import INTERPRETED
+from haloband.workers.gpu.runtime import INTERPRETED
 from haloband.workers.operand import Operand
 
 T = TypeVar("T")
