@@ -121,7 +121,7 @@ def queued(service, ours, bare, _):
         if b'"succeeded"' not in ours.call("GET", f"/v1/jobs/{made}/events"):
             raise SystemExit("a job failed")
 
-    print(f"submission to succeeded: {spread([timed(job) for _ in range(110)][10:])}")
+    print(f"submission to succeeded: {spread([timed(job) for _ in range(320)][20:])}")
     large = service.under_way(service.submit_endless())
     print(f"the same beside a large job: {spread([timed(job) for _ in range(35)][5:])}")
     ours.call("DELETE", f"/v1/jobs/{large}")
