@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from haloband.planner.gpu.memory import RING_BYTES, crossing_bytes
+from haloband.planner.gpu.memory import RING_BYTES, crossing_bytes, packing_bytes
 from haloband.planner.graph import Node, Spread
 from haloband.planner.image import Image, Storage
 from haloband.planner.ranges import COLUMNS, ROWS, ceil_to
@@ -50,7 +50,7 @@ def strip_bytes(
 ) -> int:
     """Making one strip of a stage, of `shape` frames, rows and columns."""
     if source.on_card and target.on_card:
-        return BOOKKEEPING
+        return BOOKKEEPING + RING_BYTES + packing_bytes(stage)
     frames, rows, columns = shape
     producers = {each.output: each for each in on_demand}
 
@@ -58,6 +58,7 @@ def strip_bytes(
         if stage.device.gpu:
             # Samples that do not lie in runs are copied on their way.
             total = RING_BYTES + max(crossing_bytes(recipe, stage, (frames, rows, columns)))
+            total += packing_bytes(stage)
         else:
             total = leaf_bytes(stage, columns)
         for node in stage.inputs:
@@ -91,7 +92,17 @@ def node_bytes(node: Node) -> int:
 
 def kept_bytes(stages: Sequence[Stage], kept: Collection[Node], frames: int) -> int:
     """The most that all workers together hold of the `kept` results at one time."""
-    last_use = {node: number for number, stage in enumerate(stages) for node in stage.inputs}
+    last_use: dict[Node, int] = {}
+    for number, stage in reversed(list(enumerate(stages))):
+        # A stage that is computed on demand runs when its own readers do.
+        runs = (
+            number
+            if stage.statistic or stage.output in kept
+            else last_use.get(stage.output, number)
+        )
+        for node in stage.inputs:
+            read = node.inputs[0] if isinstance(node.op, Spread) else node
+            last_use[read] = max(last_use.get(read, 0), runs)
     made = {stage.output: n for n, stage in enumerate(stages) if not stage.statistic}
     alive = (
         sum(node_bytes(node) for node in kept if made[node] <= number <= last_use[node])

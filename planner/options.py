@@ -25,7 +25,8 @@ def _type_name(value: Any) -> str:
     if isinstance(value, str) and value == "same":
         return value
     try:
-        dtype = np.dtype(value)
+        is_torch = type(value).__module__ == "torch"
+        dtype = np.dtype(str(value).removeprefix("torch.") if is_torch else value)
     except (TypeError, ValueError, SyntaxError):
         dtype = np.dtype(object)
     if dtype.kind not in "biufc":

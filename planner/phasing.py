@@ -76,10 +76,20 @@ class Phaser:
         moving = self._moving(stage, target)
         alone = stage_seconds(recipe, stage, (height, width)) + moving
 
+        # With one writer a chunk, only the target's chunks bind; tiles merely prefer whole rows.
+        chunk = unit(stage, target, ROWS)
+        aligned = chunk if self.bands * chunk <= height + chunk - 1 else target.chunk[ROWS]
+        cuts = zip((aligned, unit(stage, target, COLUMNS)), stage.tile, strict=True)
+        down, across = (tile if cut % tile and stage.device.gpu else 0 for cut, tile in cuts)
+
+        def straddling(shape: Shape) -> Shape:
+            """A GPU holds every tile that a strip touches."""
+            return shape[0], shape[1] + down, shape[2] + across
+
         @functools.cache
         def need(shape: Shape) -> int:
             return self.threads * memory.strip_bytes(
-                recipe, stage, on_demand, source, target, shape
+                recipe, stage, on_demand, source, target, straddling(shape)
             )
 
         narrows = not any(each.wraps_columns for each in (stage, *on_demand))
@@ -97,18 +107,16 @@ class Phaser:
             card = Need(
                 recipe, stage, on_demand, sharing * (not (source.on_card and target.on_card))
             )
-            shape = replace(shaper, need=card).fit_card(shape, options.device_memory)
-            on_card = card(shape)
-        # With one writer a chunk, only the target's chunks bind; tiles merely prefer whole rows.
-        chunk = unit(stage, target, ROWS)
-        aligned = chunk if self.bands * chunk <= height + chunk - 1 else target.chunk[ROWS]
+            shaper = replace(shaper, need=lambda shape: card(straddling(shape)))
+            shape = shaper.fit_card(shape, options.device_memory)
+            on_card = shaper.need(shape)
         frames, rows, columns = shape
-        across = math.ceil(image.frames / frames) * math.ceil(width / columns)
+        abreast = math.ceil(image.frames / frames) * math.ceil(width / columns)
         return Phased(
             Phase(number, shape, aligned, tiled),
             need(shape),
             on_card,
-            across * max(self.bands, math.ceil(height / rows)),
+            abreast * max(self.bands, math.ceil(height / rows)),
             stage_seconds(recipe, stage, (rows, columns)),
             moving,
         )

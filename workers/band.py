@@ -1,5 +1,6 @@
 """Running a band, strip by strip. Threads and Ray actors are thin wrappers around this."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -77,7 +78,8 @@ class Band:
 
     def __post_init__(self) -> None:
         sharing = 1 if self.neighbours else self.plan.workers
-        self._store = Store(self.plan.kept_memory * sharing, self.plan.scratch)
+        allowance = math.inf if self.plan.on_card else self.plan.kept_memory * sharing
+        self._store = Store(allowance, self.plan.scratch)
         self._leaves = leaves_for(self.plan)
         self._pixels: dict[tuple[Node, Span], Array] = {}
 

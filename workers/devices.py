@@ -35,8 +35,8 @@ def require_gpu() -> list[str]:
     if not _has_extra():
         raise RefusedError("device cuda needs PyTorch and Triton: pip install 'haloband[gpu]'")
     raise RefusedError(
-        "device cuda finds no NVIDIA GPU of compute capability 8.0 or later: check the driver, "
-        "CUDA_VISIBLE_DEVICES and that PyTorch is built for CUDA, or set device to cpu"
+        "device cuda finds no NVIDIA GPU: check the driver, CUDA_VISIBLE_DEVICES "
+        "and that PyTorch is built for CUDA, or set device to cpu"
     )
 
 

@@ -44,6 +44,17 @@ def blank(image: Image) -> Array:
     return raw.view(image.dtype).reshape(image.shape)
 
 
+def require_apart(out: Array, pixels: Array) -> None:
+    """Looks at no sample."""
+    if np.may_share_memory(out, pixels):
+        try:
+            overlaps = np.shares_memory(out, pixels, max_work=10_000)  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            overlaps = True
+        if overlaps:
+            raise RefusedError("out overlaps the input, which is never changed: give another array")
+
+
 def _mapped(size: int) -> Array:
     pages = None
     with contextlib.suppress(IndexError):

@@ -49,7 +49,7 @@ class Shelf:
 class Store:
     """Safe for several threads. A spill file has no name, so it goes with its process."""
 
-    def __init__(self, allowance: int, folder: str | None) -> None:
+    def __init__(self, allowance: float, folder: str | None) -> None:
         self._allowance, self._folder = allowance, folder
         self._lock = threading.Lock()
         self._shelves: dict[int, Shelf] = {}

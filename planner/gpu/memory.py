@@ -85,6 +85,13 @@ def crossing_bytes(recipe: Recipe, stage: Stage, shape: tuple[int, int, int]) ->
     return sent, size(stage.output)
 
 
+def packing_bytes(stage: Stage) -> int:
+    """On the host, while one operation's weights or spectrum are made."""
+    ops = [node.op for node in stage.computed if isinstance(node.op, Window)]
+    sizes = (math.prod(op.transform) if isinstance(op, Fourier) else op.weights.size for op in ops)
+    return 40 * max(sizes, default=0)
+
+
 class Need:
     """The bytes on a card for strips of a stage, and of the stages that it computes on demand."""
 
@@ -107,12 +114,22 @@ class Need:
         # Percentiles are counted on the card, through copies of the strip.
         copies = 8 * isinstance(stage.statistic and stage.statistic.op, Percentiles)
         total = self._buffers * (sent + returned) + max(self._buffers, 1) * copies * returned
+        if not self._buffers:
+            total += self._copied(sent, returned, whole=rows >= stage.output.size[ROWS])
         for need in self._earlier:
             node = need._stage.output
             total += need(
                 (frames, stage.extent(node, ROWS, rows), stage.extent(node, COLUMNS, columns))
             )
         return total + _leaf_bytes(self._schedule, frames, rows, columns)
+
+    def _copied(self, sent: int, returned: int, *, whole: bool) -> int:
+        """On the card, a window in pieces is joined, and complex planes are parted."""
+        stage, recipe = self._stage, self._recipe
+        kept = any(n is not recipe.input and not isinstance(n.op, Spread) for n in stage.inputs)
+        wraps = any(reach.border == "wrap" for n in stage.computed for reach in n.reaches[ROWS])
+        parted = recipe.source.dtype.kind == "c"
+        return sent * (2 * kept + (wraps and not whole) + parted) + returned * parted
 
 
 def _leaf_bytes(schedule: Schedule, frames: int, rows: int, columns: int) -> int:

@@ -26,7 +26,7 @@ from haloband.workers.executor import Executor, Ledger
 from haloband.workers.executors import array_storage, executor_for, plan_for
 from haloband.workers.formats.arrays import ArrayImage
 from haloband.workers.formats.protocol import Source
-from haloband.workers.results import blank
+from haloband.workers.results import blank, require_apart
 
 T = TypeVar("T")
 Nodata = float | Literal["none"] | None
@@ -253,10 +253,4 @@ def _check_out(out: Array, result: Image, pixels: Array) -> None:
             f"out is {out.dtype} of shape {out.shape}: "
             f"it must be {result.dtype} of shape {result.shape}"
         )
-    if np.may_share_memory(out, pixels):
-        try:
-            overlaps = np.shares_memory(out, pixels, max_work=10_000)  # type: ignore[arg-type]
-        except np.exceptions.TooHardError:
-            overlaps = True
-        if overlaps:
-            raise RefusedError("out overlaps the input, which is never changed: give another array")
+    require_apart(out, pixels)

@@ -87,3 +87,17 @@ def test_what_cannot_fit_is_refused(shape, options, cause):
     step = {"op": "correlate", "kernel": np.random.default_rng(0).random((63, 63))}
     with pytest.raises(hb.RefusedError, match=cause):
         hb.plan(blank(*shape), [step], device="cuda", **options)
+
+
+def test_what_a_stage_on_demand_reads_is_kept_until_its_reader_runs(tmp_path):
+    net = models.Net(1, 16, "h", "w", opset=19)
+
+    def gated(x):
+        x = net.conv(x, 16, 16)
+        return net.Mul(x, net.Sigmoid(net.GlobalAveragePool(x)))
+
+    pooled = net.MaxPool(gated("x"), kernel_shape=[3, 3], pads=[1] * 4)
+    wrapped = net.conv(net.Pad(pooled, [0, 0, 1, 1] * 2, mode="wrap"), 16, 16, pads=[0] * 4)
+    pipeline = models.pipeline(net.model(net.Add(wrapped, gated(gated("x")))), tmp_path)
+    x = blank(1, 16, 32, 32)
+    assert hb.plan(x, pipeline, device="cuda", workers=1).kept_memory >= 3 * x.nbytes

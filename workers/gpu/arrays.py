@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Hashable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
 from haloband.planner.errors import RefusedError
-from haloband.planner.image import ON_CARD, Image
+from haloband.planner.image import ON_CARD, Array, Image
 from haloband.planner.plan import Plan
 from haloband.workers.engine import Window
 from haloband.workers.executor import Ledger
@@ -16,12 +17,15 @@ from haloband.workers.formats.arrays import ArrayImage
 from haloband.workers.gpu.card import NUMPY_TYPES, TORCH_TYPES, card_of
 from haloband.workers.gpu.engine import CardLeaves, enough_memory
 from haloband.workers.gpu.program import Program
+from haloband.workers.results import require_apart
 from haloband.workers.threads import Threads
 
 
 def as_tensor(array: Any, *, written: bool = False) -> torch.Tensor:
     """`array` itself, unless it is read and lies in a way that leaves cannot address."""
     if not isinstance(array, torch.Tensor):
+        if written and type(array).__module__.startswith("jax"):
+            raise RefusedError("a JAX array cannot be changed: call without out")
         # PyTorch has no negative strides.
         if min(getattr(array, "strides", None) or (0,)) < 0:
             if written:
@@ -31,7 +35,9 @@ def as_tensor(array: Any, *, written: bool = False) -> torch.Tensor:
     if array.dtype in NUMPY_TYPES and not (array.is_conj() or array.is_neg()):
         return array
     if written:
-        raise RefusedError(f"out is {array.dtype}, or a conjugate: give a plain array of float32")
+        raise RefusedError(
+            f"out must be a plain tensor of one of NumPy's types; this is {array.dtype}"
+        )
     return array.resolve_conj().resolve_neg() if array.dtype in NUMPY_TYPES else array.float()
 
 
@@ -69,6 +75,12 @@ class Resident:
         result = plan.recipe.result
         self._plan, self._device, self._dtype = plan, source.device, TORCH_TYPES[result.dtype]
         self._leaves = CardLeaves(plan, card_of(source.device))
+        last = source.ndim == len(result.shape) == 4 and source.is_contiguous(
+            memory_format=torch.channels_last
+        )
+        self._format = (
+            torch.channels_last if last and not source.is_contiguous() else torch.contiguous_format
+        )
         self._strips: list[tuple[Program, int, int]] | None = None
         if out is None:
             return
@@ -83,15 +95,20 @@ class Resident:
             raise RefusedError("out repeats its samples along an axis: give another array")
 
     def __call__(self, source: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-        if (
-            out is not None
-            and _extent(out).start < _extent(source).stop
-            and _extent(source).start < _extent(out).stop
-        ):
-            raise RefusedError("out overlaps the input, which is never changed: give another array")
+        if out is not None:
+            require_apart(_outline(out), _outline(source))
+            if out.requires_grad:
+                raise RefusedError("out requires grad, which haloband does not give: detach it")
+            # Autograd then notices if it had saved the old samples.
+            torch.autograd.graph.increment_version(out)
         with self._leaves.card.current(), enough_memory(self._leaves.card):
             if out is None:
-                out = torch.empty(self._plan.shape, dtype=self._dtype, device=self._device)
+                out = torch.empty(
+                    self._plan.shape,
+                    dtype=self._dtype,
+                    device=self._device,
+                    memory_format=self._format,
+                )
             if self._strips is None:
                 self._strips = self._direct(source, out)
             for program, written, read in self._strips:
@@ -136,8 +153,14 @@ class Resident:
         return strips
 
 
-def _extent(tensor: torch.Tensor) -> range:
-    last = sum(
-        (length - 1) * pitch for length, pitch in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+def _outline(tensor: torch.Tensor) -> Array:
+    """An array with the addresses of `tensor`. Its samples must not be touched."""
+    size = tensor.element_size()
+    described = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(pitch * size for pitch in tensor.stride()),
+        "typestr": f"|V{size}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=described))

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import triton
 
+from haloband.planner.errors import RefusedError
 from haloband.planner.image import Array
 from haloband.workers.gpu.runtime import INTERPRETED, Event
 
@@ -24,8 +25,6 @@ def names() -> list[str]:
     if INTERPRETED:
         return ["Triton's interpreter"]
     numbers = range(torch.cuda.device_count() if torch.version.cuda else 0)
-    if any(torch.cuda.get_device_capability(number) < OLDEST for number in numbers):
-        return []
     return [torch.cuda.get_device_name(number) for number in numbers]
 
 
@@ -47,6 +46,11 @@ class Card:
         self.processors, self.shared_bytes = 2, 1 << 20
         if not INTERPRETED:
             facts = torch.cuda.get_device_properties(number)
+            if (facts.major, facts.minor) < OLDEST:
+                raise RefusedError(
+                    f"the {self.name} is older than compute capability 8.0: "
+                    "choose another GPU with CUDA_VISIBLE_DEVICES, or set device to cpu"
+                )
             self.processors = facts.multi_processor_count
             self.shared_bytes = facts.shared_memory_per_block_optin
         self._constants, self._computing = Stream(self.device), Stream(self.device)

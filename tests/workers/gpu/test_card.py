@@ -1,5 +1,7 @@
 """What needs a real GPU: its arrays, its memory, its tuning and its Ray actors."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -57,6 +59,7 @@ def test_a_modules_own_weights_and_layout():
     layer = torch.nn.Conv2d(32, 16, 3).cuda()
     x = on_card(noise(2, 32, 20, 70)).contiguous(memory_format=torch.channels_last).requires_grad_()
     result = hb.conv2d(x, layer.weight, layer.bias)
+    assert result.is_contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(result.double(), layer.double()(x.double()), rtol=0, atol=1e-6)
 
 
@@ -83,6 +86,7 @@ def test_pixels_never_visit_the_host(graph, tmp_path, monkeypatch):
         (lambda x: {"device": "cpu"}, "set device to cuda"),
         (lambda x: {"cluster": "local"}, "leave cluster out"),
         (lambda x: {"out": x}, "overlaps"),
+        (lambda x: {"out": x.clone().requires_grad_()}, "requires grad"),
         (lambda x: {"out": np.zeros((9, 9), "f4")}, "out is not"),
         (lambda x: {"out": x[:5].clone()}, r"shape \(9, 9\)"),
     ],
@@ -147,3 +151,32 @@ def test_pinned_arrays(shape):
     image = noise(*shape)
     source, out = (torch.from_numpy(each).pin_memory().numpy() for each in (image, image * 0))
     assert_same_bits(hb.gaussian_filter(source, 1, out=out, bands=2), hb.gaussian_filter(image, 1))
+
+
+def test_out_may_lie_between_the_inputs_rows_and_autograd_sees_it_change():
+    both, weight = on_card(noise(9, 16)), torch.ones(8, device="cuda", requires_grad=True)
+    source, out = both[:, :8], both[:, 8:]
+    loss = (weight * out).sum()
+    assert torch.equal(
+        hb.uniform_filter(source, 3, out=out), hb.uniform_filter(source, 3, dtype=torch.float32)
+    )
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_wrapped_tensor_stays_in_its_budget():
+    image, budget = on_card(noise(4000, 4000)), 8 << 20
+    out = torch.empty_like(image)
+    idle = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    hb.uniform_filter(image, 3, mode="wrap", bands=2, device_memory=budget, out=out)
+    assert torch.cuda.max_memory_allocated() - idle <= budget
+
+
+def test_jobs_on_several_threads_and_in_inference_mode():
+    x, steps = noise(1, 16, 300, 300), models.chain(np.random.default_rng(0), 3, 16)
+    with torch.inference_mode():
+        expected = hb.Pipeline(steps)(x)
+    with ThreadPoolExecutor(6) as pool:
+        for result in pool.map(lambda bands: hb.Pipeline(steps)(x, bands=bands), range(1, 13)):
+            assert_same_bits(result, expected)

@@ -137,3 +137,15 @@ def test_any_layout_crosses_the_bus(layout, axes):
     out = layout(np.zeros_like(image))
     pipeline(layout(image), axes=axes, out=out, bands=2)
     assert_same_bits(out, pipeline(image, axes=axes, device="cpu"))
+
+
+def test_the_largest_float32_stays_finite_under_small_weights():
+    x, weight = np.full((1, 16, 3, 3), np.finfo("f4").min), np.full((2, 16, 3, 3), 1e-4)
+    assert_accurate(hb.conv2d(x, weight), reference.conv2d(x, weight))
+
+
+def test_padding_before_a_shuffle(tmp_path):
+    net, x = models.Net(1, 4, 3, 3), noise(1, 4, 3, 3)
+    shuffled = net.DepthToSpace(net.Mul("x", noise(4, 1, 1)), blocksize=2)
+    model = net.model(net.Pad(shuffled, [0, 0, 1, 1] * 2))
+    assert_accurate(models.pipeline(model, tmp_path)(x, axes="NCYX"), models.oracle(model, x))

@@ -37,8 +37,6 @@ class Call(NamedTuple):
     source: Source
     programs: int
     arguments: Sequence[Any]
-    kept: Sequence[Any]
-    """The tensors that arguments point into."""
 
 
 def type_of(dtype: np.dtype[Any]) -> str:
@@ -161,7 +159,6 @@ class Code:
     """One kernel. An expression that is already in scope is not written again."""
 
     def __init__(self) -> None:
-        self.kept: list[Any] = []
         self._head: list[str] = []
         self._body: list[str] = []
         self._scopes: list[dict[Hashable, Any]] = [{}]
@@ -243,7 +240,7 @@ class Code:
         names = ", ".join(f"a{number}" for number in range(len(self._parameters)))
         text = "\n".join([f"def {name}({names}):", *self._head, *self._body, ""])
         source = Source(text, tuple(self._parameters), warps, stages, registers)
-        return Call(source, programs, self._arguments, self.kept)
+        return Call(source, programs, self._arguments)
 
     def _named(self, dtype: np.dtype[Any]) -> Value:
         self._count += 1

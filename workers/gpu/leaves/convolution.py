@@ -205,8 +205,9 @@ class Convolution:
                     down < height,
                     FLOAT32,
                 )
-            total.value = _dot(samples, self._weights(table, turn), total.value, "tf32x3")
-        return total.value
+            # Whole, the largest float32 would round up to an infinite TF32.
+            total.value = _dot(samples * 0.5, self._weights(table, turn), total.value, "tf32x3")
+        return total.value * 2
 
     def _turns(self) -> int:
         blocking, taps = self.blocking, int(np.prod(self.op.weights.shape[2:]))

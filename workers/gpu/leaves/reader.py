@@ -14,10 +14,10 @@ from haloband.planner.layers.channels import Reduce, Shuffle
 from haloband.planner.layers.pooling import Maximum
 from haloband.planner.layers.resampling import Resample
 from haloband.planner.ops import Conv, Fourier, Pad, Pointwise, Rescale, Stencil, Window
-from haloband.planner.ranges import AXES, COLUMNS, ROWS, Axis, Span, fold
+from haloband.planner.ranges import AXES, COLUMNS, ROWS, Axis, fold
 from haloband.workers.functions import FUNCTIONS, maximum, rescale
 from haloband.workers.gpu.leaves.code import INT32, Code, Value, Variable
-from haloband.workers.gpu.leaves.site import Site, pointer_to
+from haloband.workers.gpu.leaves.site import Site
 from haloband.workers.gpu.leaves.view import Place
 
 UNROLLED_TAPS = 16
@@ -142,14 +142,12 @@ class Reader:
         return value
 
     def _padded(self, node: Node, op: Pad, place: Place, dtype: np.dtype[Any]) -> Value:
-        """A border is a table of the rows or columns that stand for each one."""
         source, index, run = node.inputs[0], [place.y, place.x], place.run
         within = None
         for axis in AXES:
             border = None if axis == COLUMNS and place.inside else op.reach(axis, 0).border
-            if border in (None, "constant"):
-                index[axis] -= op.before[axis]
-            else:
+            index[axis] -= op.before[axis]
+            if border not in (None, "constant"):
                 index[axis] = self._folded(node, op, axis, index[axis])
             if border == "constant":
                 fits = self._below(index[axis], (source, "size", axis), source.size[axis])
@@ -165,20 +163,21 @@ class Reader:
         )
 
     def _folded(self, node: Node, op: Pad, axis: Axis, index: Value) -> Value:
-        span: Span = self.site.spans[node][axis]
-
-        def table() -> Any:
-            wanted = np.arange(span.start, span.start + max(span.size, 1)) - op.before[axis]
-            folded = fold(wanted, node.inputs[0].size[axis], op.border)
-            return self.site.card.constant(folded.astype(INT32))
-
-        tensor = self.code.remembered((node, "table", axis), table, anywhere=True)
-        at = index - self.code.number((node, "start", axis), span.start)
-        return (
-            pointer_to(self.code, tensor)
-            .plus(at)
-            .load(self._below(at, (node, "span", axis), span.size))
+        """Past either end, a table says which row or column stands for `index`."""
+        length, before, after = (
+            node.inputs[0].size[axis],
+            max(op.before[axis], 0),
+            max(op.after[axis], 0),
         )
+
+        def margins() -> Array:
+            outside = np.r_[-before:0, length : length + after]
+            return fold(outside, length, op.border).astype(INT32)
+
+        size = self.code.number((node.inputs[0], "size", axis), length)
+        at, within = index.where(index < 0, index - size) + before, (index >= 0) & (index < size)
+        table = self.site.table(self.code, node, ("margins", axis), margins)
+        return index.where(within, table.plus(at).load(~within & (at >= 0) & (at < before + after)))
 
     def _below(self, index: Value, key: Any, limit: int) -> Value:
         return (index >= 0) & (index < self.code.number(key, limit))
@@ -206,7 +205,11 @@ class Reader:
 
     def _shuffled(self, node: Node, op: Shuffle, place: Place) -> Value:
         channels, rows, columns = op.table.shape
-        (down, y), (across, x) = place.y.digit(rows), place.x.digit(columns)
+        # Masked lanes may lie before the image, and must not make a channel negative.
+        (down, y), (across, x) = (
+            (at.at_least(0) if size > 1 else at).digit(size)
+            for at, size in ((place.y, rows), (place.x, columns))
+        )
         first = int(op.table.flat[0])
         steps = [int(np.diff(op.table, axis=axis).max(initial=0)) for axis in range(3)]
         if np.array_equal(op.table, first + np.tensordot(steps, np.indices(op.table.shape), 1)):

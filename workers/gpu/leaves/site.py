@@ -4,8 +4,6 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-import torch
-
 from haloband.planner.gpu.schedule import Launch
 from haloband.planner.graph import Node
 from haloband.planner.image import Array
@@ -39,13 +37,9 @@ class Site:
 
     def made_once(self, node: Node, key: Hashable, make: Callable[[], T]) -> T:
         """For as long as the node's operation lives."""
-        return once(node.op, (self.card, node.dtype, node.channels, node.size, key), make)
+        return once(node.op, (self.card, node.dtype, node.channels, node.inputs[0].size, key), make)
 
     def table(self, code: Code, node: Node, key: Hashable, make: Callable[[], Array]) -> Value:
         """A pointer to what `make` gives, which is the same for every strip."""
-        return pointer_to(code, self.made_once(node, key, lambda: self.card.constant(make())))
-
-
-def pointer_to(code: Code, tensor: torch.Tensor) -> Value:
-    code.kept.append(tensor)
-    return code.pointer(tensor.data_ptr(), NUMPY_TYPES[tensor.dtype])
+        tensor = self.made_once(node, key, lambda: self.card.constant(make()))
+        return code.pointer(tensor.data_ptr(), NUMPY_TYPES[tensor.dtype])

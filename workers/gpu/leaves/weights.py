@@ -64,7 +64,6 @@ class Blocking:
     def columns(self) -> int:
         return self.op.groups * self.blocks * self.across
 
-    @cached_property
     def _filled(self) -> Array:
         """(columns, inputs, y, x). Spare columns repeat real ones with other signs.
 
@@ -79,7 +78,7 @@ class Blocking:
     @cached_property
     def scales(self) -> Array:
         """By column: the power of two that its stored weights are to be multiplied by."""
-        norms = np.linalg.norm(self._filled.reshape(self.columns, -1), axis=1)
+        norms = np.linalg.norm(self._filled().reshape(self.columns, -1), axis=1)
         scales: Array = np.ldexp(1.0, np.clip(np.frexp(norms)[1] - NORM, -120, 120))
         return scales
 
@@ -90,11 +89,11 @@ class Blocking:
 
     def plain(self) -> Array:
         """Float32, as (turn, column, term)."""
-        return self._in_turns(self._filled).astype(np.float32)
+        return self._in_turns(self._filled()).astype(np.float32)
 
     def split(self) -> Array:
         """Float16, as (turn, part, column, term). There is a low part unless `half` is set."""
-        scaled = self._in_turns(self._filled / self.scales[:, None, None, None])
+        scaled = self._in_turns(self._filled() / self.scales[:, None, None, None])
         high = scaled.astype(np.float16)
         parts = [high] if self.half else [high, ((scaled - high) * LOW).astype(np.float16)]
         return np.stack(parts, axis=1)
