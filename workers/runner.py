@@ -104,7 +104,8 @@ class Job:
                 device=target.request.options.device,
             )
 
-        with Attempt(self.origin, [each.target for each in self.passes], self.key()) as attempt:
+        key = digest([self.key(), source.revision]) if source.revision else self.key()
+        with Attempt(self.origin, [each.target for each in self.passes], key) as attempt:
             try:
                 with Gauge() as gauge:
                     for level, ledger in enumerate(ledgers):

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,8 +15,10 @@ import zarr
 import haloband as hb
 from haloband.planner.image import Box
 from haloband.planner.ranges import Span
+from haloband.workers import runner
 from haloband.workers.band import Band
 from haloband.workers.cpu.unit import host_unit
+from haloband.workers.formats.meaning import Meaning
 from haloband.workers.resume import attempt, claims, key
 from haloband.workers.resume.kept import Kept
 from haloband.workers.resume.log import Log
@@ -175,6 +178,18 @@ def test_another_job_starts_afresh(change, image, tmp_path, monkeypatch):
     assert hb.run("in.npy", "out.npy", steps, **ONE, **options).rows_resumed == 0
     assert_same_bits(read("out.npy"), hb.Pipeline(steps)(np.load("in.npy"), **options))
     assert names(tmp_path) == ["in.npy", "kernel.npy", "out.npy"]
+
+
+@pytest.mark.parametrize("change", ["reading", "header"])
+def test_parts_that_a_later_version_cannot_use_are_made_again(change, image, monkeypatch):
+    interrupt("in.npy", "out.tif", chunks=32)
+    if change == "reading":
+        opened = runner.open_source
+        monkeypatch.setattr(runner, "open_source", lambda *of: replace(opened(*of), revision=1))
+    else:
+        monkeypatch.setattr(Meaning, "after", lambda *_: Meaning(notes={"new": "x" * 999}))
+    assert hb.run("in.npy", "out.tif", BLUR, chunks=32, **ONE).rows_resumed == 0
+    assert_same_bits(read("out.tif"), BLUR(image))
 
 
 @pytest.mark.parametrize("edited", [False, True])

@@ -32,7 +32,8 @@ def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
 
     stored = open_photo(blob, photo, *MODES[photo.mode], np.dtype(np.uint8), decode)
     # Pillow's own pixels, the blocks that it exports, and those joined.
-    stored = replace(stored, codec="jpeg", copies=3.4, mask=_appended_mask(blob, stored.shape))
+    mask = _appended_mask(blob, stored.shape)
+    stored = replace(stored, codec="jpeg", copies=3.4, mask=mask, revision=int(bool(mask)))
     return with_sides(stored, place, options, stack)
 
 

@@ -45,6 +45,7 @@ class StoredSource:
     format: str = ""
     others: bool = False
     """Whether the file holds other images too, overviews aside."""
+    revision: int = 0
 
     def dtype_for(self, option: str | None) -> str | None:
         """The `dtype` option, as `make_recipe` should take it for this source."""
@@ -177,4 +178,6 @@ def describe(read: Stored, opener: Opener, subject: str, own: np.dtype[Any]) -> 
         gathers=carried,
         depth=sizes[long[-1]] if long else 1,
     )
-    return StoredSource(opener, subject, image, storage, read.meaning, own, read.name)
+    return StoredSource(
+        opener, subject, image, storage, read.meaning, own, read.name, revision=read.revision
+    )

@@ -61,6 +61,8 @@ class Stored:
     """Factors and offsets that give physical values: one, or one for each channel."""
     orientation: int = 1
     """As in EXIF."""
+    revision: int = 0
+    """Raised when such a file comes to give other pixels, so that older strips are not resumed."""
 
 
 def distinct(axes: str) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -180,6 +180,10 @@ class FileTarget(ABC):
     @abstractmethod
     def begin(self) -> None:
         """Makes what sinks write into, inside the staging folder."""
+
+    def can_resume(self, receipts: Iterable[Any]) -> bool:
+        """Whether the parts with these receipts, perhaps from another version, still serve."""
+        return True
 
     def resume(self) -> None:  # noqa: B027
         """Takes the place of `begin` when an earlier attempt's parts are still there."""

@@ -57,6 +57,9 @@ class Attempt:
             self._token = _contents(staging.folder / MARK)
             log = self._log()
             self._entries = log.read() if self._token else []
+            receipts = (entry["receipt"] for _, entry in written(self._entries))
+            if self._entries and not self._targets[0].can_resume(receipts):
+                self._entries = []
             self._stack = stack.pop_all()
         try:
             groundwork = [] if self._entries else self._begin()

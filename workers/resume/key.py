@@ -28,9 +28,7 @@ def job_key(source: Place, steps: str, options: Options) -> str:
     with explained(RefusedError, "read", source):
         stamp = source.address, stamp_of(source)
     unit = host_unit().name if options.device == "cpu" else sorted(set(gpus()))
-    return digest(
-        [BITS, unit, stamp, steps, options.model_dump_json(exclude=NO_EFFECT)]
-    )
+    return digest([BITS, unit, stamp, steps, options.model_dump_json(exclude=NO_EFFECT)])
 
 
 def stamp_of(place: Place, *, moved: bool = False) -> str:

@@ -56,8 +56,12 @@ def assert_is_blurred_rain(path):
 def test_a_variable_has_its_holes_and_its_place_however_it_is_named(version, encoding, tmp_path):
     store = write_dataset(tmp_path / "in.zarr", version, encoding)
     zipped = shutil.make_archive(store, "zip", tmp_path, "in.zarr")
+    fills = {"floats": np.nan, "packed": -999, "zero": 0, "unsigned": 65535}
+    nodata = fills[encoding] if version == 2 else None
     for source, series in [(store, None), (store, "rain"), (store / "rain", None), (zipped, 2)]:
-        report = hb.run(source, tmp_path / "out.tif", BLUR, series=series, overwrite=True)
+        report = hb.run(
+            source, tmp_path / "out.tif", BLUR, series=series, nodata=nodata, overwrite=True
+        )
         assert report.image == ("" if source == store / "rain" else "series rain")
         assert_is_blurred_rain(tmp_path / "out.tif")
 
@@ -69,7 +73,8 @@ def test_gdals_own_store(tmp_path):
         tmp_path / "in.zarr", "w", driver="Zarr", crs=CRS, transform=TRANSFORM, **layout
     ) as d:
         d.write(planes)
-    hb.run(tmp_path / "in.zarr", tmp_path / "out.tif", BLUR)
+    assert (as_read(tmp_path / "in.zarr") == planes).all()
+    hb.run(tmp_path / "in.zarr", tmp_path / "out.tif", BLUR, nodata=planes[0, 9, 9])
     with gdal(tmp_path / "out.tif") as made:
         assert_close(made.read(), blurred(np.ma.masked_equal(planes, planes[0, 9, 9])))
         assert (made.crs, made.transform) == (CRS, TRANSFORM)

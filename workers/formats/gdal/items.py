@@ -99,7 +99,7 @@ class Items:
         values = self.nodata(stored.nodata, count)
         color = self.notes.get(None, {}).get(NODATA_COLOR, "").split()
         if as_color := len(color) == count:
-            values = [parse_number(text) for text in color]
+            values, stored = [parse_number(text) for text in color], replace(stored, revision=1)
         if count == 1 or (not as_color and len({v if v == v else "nan" for v in values}) == 1):
             return replace(stored, nodata=values[0])
         markers = [marker(Image((1, 1), "YX", stored.dtype, value)) for value in values]

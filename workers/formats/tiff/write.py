@@ -6,6 +6,7 @@ import math
 import os
 import struct
 import threading
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -113,14 +114,22 @@ class TiffTarget(FileTarget):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_extents": []}
 
+    def can_resume(self, receipts: Iterable[Any]) -> bool:
+        """The header must end before the first tile, though it may have gained tags."""
+        first = min((np.reshape(each, (-1, 2))[:, 0].min() for each in receipts), default=None)
+        return bool((first or self.staging.path().stat().st_size) >= self._room())
+
+    def _room(self) -> int:
+        """For the larger kind of header: which is needed is not known until the end."""
+        return len(self.layout.header(big=True).getvalue())
+
     def resume(self) -> None:
         grids = map(self.layout.grid, range(len(self.levels)))
         self._extents[:] = [np.zeros((*grid, 2), np.int64) for grid in grids]
 
     def begin(self) -> None:
         self.resume()
-        # Room for the larger kind of header: which is needed is not known until the end.
-        self.staging.path().write_bytes(bytes(len(self.layout.header(big=True).getvalue())))
+        self.staging.path().write_bytes(bytes(self._room()))
 
     def sink(self) -> Sink:
         return TiffSink(self)

@@ -61,11 +61,6 @@ def in_dataset(stored: Stored, array: "zarr.Array[Any]", neighbours: Neighbours)
         return stored
     names = dict(zip(axes, dimensions(array), strict=True))
     y, x = neighbours(names["Y"]), neighbours(names["X"])
-    fill = array.metadata.fill_value
-    # In version 2, a dataset's `_FillValue` is kept nowhere else. Zero is also zarr's default.
-    declared = array.metadata.zarr_format == 2 and (fill or y is not None or x is not None)
-    if declared and fill is not None and stored.nodata is None and stored.dtype.kind in "iuf":
-        stored = replace(stored, nodata=np.array(fill, array.dtype).view(stored.dtype).item())
     geo = stored.meaning.geo
     if geo and geo.transform:
         return stored

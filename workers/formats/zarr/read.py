@@ -51,6 +51,8 @@ def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
             stored = dataset.in_dataset(described(node), node, group.get)
         else:
             stored = _lone(node, place, stack)
+    if number and options.series is None:
+        stored = replace(stored, revision=1)
     contents = [f"series {number}: {name}" for number, name in enumerate(paths) if name]
     contents += [f"level {number}: array {name}" for number, name in enumerate(levels) if name]
     name = ", ".join(filter(None, [path and f"series {path}", levels[0] and f"level {level}"]))
@@ -121,6 +123,7 @@ def _unsigned(stored: Stored) -> Stored:
     return replace(
         stored,
         dtype=dtype,
+        revision=1,
         read=lambda index: stored.read(index).view(dtype),
         nodata=stored.nodata and stored.nodata % 256**dtype.itemsize,
     )
