@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from haloband.planner.gpu.schedule import Schedule, schedule
 from haloband.planner.graph import Node, Spread
+from haloband.planner.layers.resampling import Resample
 from haloband.planner.layers.statistics import Percentiles
-from haloband.planner.ops import Fourier, Pair, Window
+from haloband.planner.ops import Fourier, Pad, Pair, Window
 from haloband.planner.ranges import AXES, COLUMNS, ROWS, Span, ceil_to
 from haloband.planner.recipe import Recipe
 from haloband.planner.stages import Stage
@@ -18,8 +19,6 @@ ROW_MULTIPLE = 16
 """Rows of a tensor start this many samples apart, or a multiple of it."""
 RING_BYTES = 4 << 20
 """The pinned memory of a thread that feeds a card. It is small enough to stay in cache."""
-TABLES = 32
-"""Bytes that a node's tables may take for each of its rows and columns."""
 BATCH_SAMPLES = 8 << 20
 """Complex samples that are transformed together, unless one pair of tiles has more."""
 EXACT_SHARE = 8
@@ -141,7 +140,11 @@ def _leaf_bytes(schedule: Schedule, frames: int, rows: int, columns: int) -> int
 
     total, transforms = lay_out(schedule, frames, size_of).size, 0
     for node in stage.computed:
-        total += TABLES * sum(size_of(node))
+        # Tables outlast their strips.
+        if isinstance(node.op, Resample):
+            total += node.op.taps * (4 + node.dtype.itemsize) * node.size[node.op.axis]
+        elif isinstance(node.op, Pad) and node.op.border != "constant":
+            total += 5 * sum(node.size) + 16 * ALIGNMENT
         if isinstance(node.op, Fourier):
             batch, area = pairs_at_once(node), math.prod(node.op.transform)
             quick, exact = 8 * node.dtype.itemsize * batch, 112 * math.ceil(batch / EXACT_SHARE)

@@ -8,8 +8,10 @@ import torch
 
 import haloband as hb
 from haloband.workers.gpu import program, tuning
+from haloband.workers.gpu.lanes import Lane
 from haloband.workers.gpu.runtime import INTERPRETED
 from tests import cases, models
+from tests.front import test_docs as docs
 from tests.networks import test_graphs as graphs
 from tests.reference import assert_same_bits
 
@@ -68,13 +70,14 @@ def test_pixels_never_visit_the_host(graph, tmp_path, monkeypatch):
     pipeline = hb.Pipeline(
         [*graphs.built(graph, tmp_path)[1].steps, "standardize:percentiles=[1,99]"]
     )
-    x, crossed, copy = noise(1, 3, 512, 512), [], torch.Tensor.copy_
+    x, crossed, copy = noise(1, 3, 512, 512), [], Lane._move
     expected, there = pipeline(x), on_card(x)
-    monkeypatch.setattr(
-        torch.Tensor,
-        "copy_",
-        lambda to, of, **how: crossed.append(of.nbytes) or copy(to, of, **how),
-    )
+
+    def noting(lane, lines, *others, **how):
+        crossed.append(lines.nbytes)
+        copy(lane, lines, *others, **how)
+
+    monkeypatch.setattr(Lane, "_move", noting)
     result = pipeline(there, bands=2)
     assert 0 < max(crossed) < x.nbytes / 20
     assert_same_bits(result.cpu().numpy(), expected)
@@ -180,3 +183,7 @@ def test_jobs_on_several_threads_and_in_inference_mode():
     with ThreadPoolExecutor(6) as pool:
         for result in pool.map(lambda bands: hb.Pipeline(steps)(x, bands=bands), range(1, 13)):
             assert_same_bits(result, expected)
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch):
+    docs.test_examples_run("docs/gpu.md", tmp_path, monkeypatch)

@@ -90,15 +90,17 @@ def test_any_order_of_axes(axes):
     np.testing.assert_array_equal(hb.correlate(image, KERNEL, axes=axes), expected)
 
 
-def test_a_read_only_map_is_converted_without_a_copy(tmp_path):
+def test_a_read_only_map_is_converted_without_a_copy(tmp_path, device):
     np.save(tmp_path / "image.npy", samples(">i2", 3000, 3000))
     image, out = (
         np.load(tmp_path / "image.npy", mmap_mode="r").T,
         np.empty((3000, 3000), np.float32),
     )
-    hb.correlate(image[:300], KERNEL)
+    # Swapped bytes go to a GPU a strip at a time, so there the budget is what bounds the copy.
+    options = {"memory": "8MiB", "workers": 1} if device == "cuda" else {}
+    hb.correlate(image[:300], KERNEL, **options)
     tracemalloc.start()
-    hb.correlate(image, KERNEL, out=out)
+    hb.correlate(image, KERNEL, out=out, **options)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < image.nbytes / 4

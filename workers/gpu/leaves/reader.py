@@ -146,8 +146,9 @@ class Reader:
         within = None
         for axis in AXES:
             border = None if axis == COLUMNS and place.inside else op.reach(axis, 0).border
-            index[axis] -= op.before[axis]
-            if border not in (None, "constant"):
+            if border in (None, "constant"):
+                index[axis] -= op.before[axis]
+            else:
                 index[axis] = self._folded(node, op, axis, index[axis])
             if border == "constant":
                 fits = self._below(index[axis], (source, "size", axis), source.size[axis])
@@ -163,21 +164,16 @@ class Reader:
         )
 
     def _folded(self, node: Node, op: Pad, axis: Axis, index: Value) -> Value:
-        """Past either end, a table says which row or column stands for `index`."""
-        length, before, after = (
-            node.inputs[0].size[axis],
-            max(op.before[axis], 0),
-            max(op.after[axis], 0),
-        )
+        """A table has the row or column that stands for each. Testing for the ends is slower."""
+        span = self.site.spans[node][axis]
 
-        def margins() -> Array:
-            outside = np.r_[-before:0, length : length + after]
-            return fold(outside, length, op.border).astype(INT32)
+        def folded() -> Array:
+            wanted = np.arange(span.start, span.start + max(span.size, 1)) - op.before[axis]
+            return fold(wanted, node.inputs[0].size[axis], op.border).astype(INT32)
 
-        size = self.code.number((node.inputs[0], "size", axis), length)
-        at, within = index.where(index < 0, index - size) + before, (index >= 0) & (index < size)
-        table = self.site.table(self.code, node, ("margins", axis), margins)
-        return index.where(within, table.plus(at).load(~within & (at >= 0) & (at < before + after)))
+        at = index - self.code.number((node, "start", axis), span.start)
+        entry = self.site.table(self.code, node, (axis, span), folded).plus(at)
+        return entry.load(self._below(at, (node, "span", axis), span.size))
 
     def _below(self, index: Value, key: Any, limit: int) -> Value:
         return (index >= 0) & (index < self.code.number(key, limit))

@@ -40,6 +40,6 @@ class Site:
         return once(node.op, (self.card, node.dtype, node.channels, node.inputs[0].size, key), make)
 
     def table(self, code: Code, node: Node, key: Hashable, make: Callable[[], Array]) -> Value:
-        """A pointer to what `make` gives, which is the same for every strip."""
+        """A pointer to what `make` gives, which strips share under the same `key`."""
         tensor = self.made_once(node, key, lambda: self.card.constant(make()))
         return code.pointer(tensor.data_ptr(), NUMPY_TYPES[tensor.dtype])
