@@ -13,6 +13,8 @@ MAX_EXTENT = 1 << 15
 """The most samples that a kernel may span along one axis."""
 MAX_WEIGHTS = 1 << 26
 """The most weights in a kernel that is not separable."""
+MOST_EQUAL = 256
+"""Terms of one sum, alike to three digits."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +54,18 @@ def check_extent(extent: float, weights: float = 0) -> None:
             f"the kernel would be {extent:.0f} samples wide; the limit is {MAX_EXTENT}, or "
             f"{MAX_WEIGHTS} weights if it is not separable: use a smaller one"
         )
+
+
+def drifts(weights: Array) -> bool:
+    """Whether a float32 sum of some output's terms could miss the accuracy promised.
+
+    Rounding errors mostly cancel. Those of equal terms, as on a flat image, all point one way.
+    """
+    if weights[0].size <= MOST_EQUAL:
+        return False
+    leading = np.sort(weights.astype(np.float32).reshape(len(weights), -1).view(np.int32) >> 14)
+    first, last = leading[:, :-MOST_EQUAL], leading[:, MOST_EQUAL:]
+    return bool(((first == last) & (first << 15 != 0)).any())
 
 
 def gaussian_weights(sigma: float, order: int, truncate: float) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 from haloband.planner.devices import Device
 from haloband.planner.graph import Node
 from haloband.planner.image import Array
-from haloband.planner.kernels import Kernel, low_rank
+from haloband.planner.kernels import Kernel, drifts, low_rank
 from haloband.planner.ops import (
     Fourier,
     Pair,
@@ -95,7 +95,8 @@ def _one_pass(matrix: Array, size: Pair, device: Device) -> Method:
 
 def _candidates(matrix: Array, size: Pair, device: Device) -> Iterator[Method]:
     taps, is_line = np.count_nonzero(matrix), 1 in matrix.shape
-    if taps <= (GPU_TAPS["line" if is_line else "matrix"] if device.gpu else MOST_TAPS):
+    most = GPU_TAPS["line" if is_line else "matrix"] if device.gpu else MOST_TAPS
+    if taps <= most and (is_line or not drifts(matrix[None])):
         stencil = Stencil(matrix[None], skips_zeros=True)
         yield Method(stencil.work() + PASS, lambda node: slide(node, stencil))
         if device.gpu:

@@ -8,7 +8,7 @@ import numpy as np
 
 from haloband.planner.devices import CPU, Device
 from haloband.planner.errors import RefusedError
-from haloband.planner.graph import Node, Op, Spread
+from haloband.planner.graph import FLOAT64, Node, Op, Spread
 from haloband.planner.image import Array
 from haloband.planner.ranges import Axis, Border, Reach
 
@@ -266,3 +266,8 @@ def slide(node: Node, op: Window) -> Node:
     """`op` wherever its whole window fits."""
     channels = None if op.planewise else len(op.weights)
     return node.then(op, channels=channels, size=op.output_size(node.size))
+
+
+def slide_widely(node: Node, op: Window) -> Node:
+    """`slide`, with its sums in float64."""
+    return cast(slide(cast(node, FLOAT64), op), node.dtype)

@@ -8,12 +8,15 @@ import numpy as np
 from haloband.planner.errors import RefusedError
 from haloband.planner.graph import Node
 from haloband.planner.image import Array
-from haloband.planner.kernels import check_extent
+from haloband.planner.kernels import MOST_EQUAL, check_extent, drifts
 from haloband.planner.layers.channels import Shuffle, concatenate, shuffle
 from haloband.planner.layers.resampling import Resample
 from haloband.planner.layers.winograd import winograd
-from haloband.planner.ops import Conv, Pair, Stencil, pad, pointwise, slide
+from haloband.planner.ops import Conv, Pair, Stencil, device_of, pad, pointwise, slide, slide_widely
 from haloband.planner.ranges import AXES, Border
+
+GPU_RUN = 16
+"""Tensor cores add at least this many terms before a running sum sees them."""
 
 
 def convolution(
@@ -30,9 +33,11 @@ def convolution(
         # Mixing channels commutes with resampling, which makes more pixels.
         result = convolution(node.inputs[0], op, before, after).then(node.op, size=node.size)
     elif op.groups == node.channels == len(op.weights):
-        result = slide(
-            pad(node, before, after, border), Stencil(op.weights[:, 0], op.stride, op.dilation)
-        )
+        each = Stencil(op.weights[:, 0], op.stride, op.dilation)
+        sliding = slide_widely if drifts(op.weights) else slide
+        result = sliding(pad(node, before, after, border), each)
+    elif op.weights[0].size > GPU_RUN * MOST_EQUAL * device_of(node).gpu and drifts(op.weights):
+        result = slide_widely(pad(node, before, after, border), op)
     else:
         result = winograd(node, op, before, after, border) or slide(
             pad(node, before, after, border), op

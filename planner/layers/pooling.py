@@ -8,9 +8,9 @@ import numpy as np
 
 from haloband.planner.errors import RefusedError
 from haloband.planner.graph import Node
-from haloband.planner.kernels import check_extent
+from haloband.planner.kernels import check_extent, drifts
 from haloband.planner.layers.channels import select
-from haloband.planner.ops import Pair, Stencil, pad, pointwise, slide
+from haloband.planner.ops import Pair, Stencil, pad, pointwise, slide, slide_widely
 from haloband.planner.ranges import AXES
 
 MOST_TAPS = 4096
@@ -58,7 +58,7 @@ class Pool(NamedTuple):
 
     def mean(self, node: Node, *, counts_padding: bool) -> Node:
         op, overhang = self.window(), self._overhang(node)
-        sums = slide(self._padded(node, 0), op)
+        sums = (slide_widely if drifts(op.weights) else slide)(self._padded(node, 0), op)
         if not any(overhang) and (counts_padding or not any(self.before + self.after)):
             return pointwise("div", sums, op.weights.size)
         ones = pointwise("constant", select(node, [0]), 1)

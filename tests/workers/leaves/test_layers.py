@@ -151,3 +151,27 @@ def test_a_network_sees_zero_at_holes_and_leaves_them_missing():
 def test_argmax_keeps_class_zero_under_nodata_zero():
     scores = np.array([[[9, 1, 0]], [[2, 5, 3]]], np.uint8)
     assert hb.Pipeline(["argmax"])(scores, axes="CYX", nodata=0).tolist() == [[[0, 1, 255]]]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "size", "arguments"),
+    [
+        (512, 16, 3, {}),
+        (512, 16, 3, {"stride": (2, 2)}),
+        (256, 3, 7, {}),
+        (2, 2, 41, {"groups": 2}),
+        (28, 3, 3, {}),
+    ],
+)
+def test_thousands_of_equal_terms_do_not_drift(inputs, outputs, size, arguments):
+    values = np.float32([0.1, 0.7, 1.1, 200])[:, None, None, None]
+    x = np.broadcast_to(values, (4, inputs, size + 3, size + 3))
+    weight = np.full((outputs, inputs // arguments.get("groups", 1), size, size), 0.3, np.float32)
+    expected = reference.conv2d(x, weight, **arguments)
+    np.testing.assert_allclose(hb.conv2d(x, weight, **arguments), expected, 5e-6)
+
+
+@pytest.mark.parametrize("step", ["avg_pool:kernel_size=64", "disk:radius=12.5"])
+def test_the_mean_of_a_flat_image_does_not_drift(step):
+    x = np.broadcast_to(np.float32([0.1, 0.7, 1.1, 1 / 3])[:, None, None], (4, 64, 64))
+    np.testing.assert_allclose(hb.Pipeline([step])(x, axes="CYX")[:, :1, :1], x[:, :1, :1], 2e-6)
