@@ -100,7 +100,7 @@ def test_a_store_goes_up_with_all_that_its_links_lead_to(client, tmp_path):
 @pytest.mark.parametrize("version", [2, 3])
 def test_a_variable_goes_up_with_its_coordinates(client, version):
     write_dataset("in.zarr", version, "packed")
-    client.run("in.zarr/rain", "out.tif", helpers.BLUR)
+    client.run("in.zarr/rain", "out.tif", helpers.BLUR, nodata=-999 if version == 2 else None)
     assert_is_blurred_rain("out.tif")
 
 
