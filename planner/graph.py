@@ -91,6 +91,11 @@ def spread(pixel: Node, like: Node) -> Node:
     return pixel if pixel.size == like.size else pixel.then(Spread(), size=like.size)
 
 
+def unspread(node: Node) -> Node:
+    """The result that a stage reads for its input `node`."""
+    return node.inputs[0] if isinstance(node.op, Spread) else node
+
+
 def ordered(output: Node, given: Collection[Node] = ()) -> list[Node]:
     """`output` and all it depends on, inputs first. The search stops at `given` nodes."""
     order: dict[Node, None] = {}

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from haloband.planner.gpu.memory import RING_BYTES, crossing_bytes, packing_bytes
-from haloband.planner.graph import Node, Spread
+from haloband.planner.graph import Node, Spread, unspread
 from haloband.planner.image import Image, Storage
 from haloband.planner.ranges import COLUMNS, ROWS, ceil_to
 from haloband.planner.recipe import Recipe
@@ -100,8 +100,7 @@ def kept_bytes(stages: Sequence[Stage], kept: Collection[Node], frames: int) -> 
             if stage.statistic or stage.output in kept
             else last_use.get(stage.output, number)
         )
-        for node in stage.inputs:
-            read = node.inputs[0] if isinstance(node.op, Spread) else node
+        for read in map(unspread, stage.inputs):
             last_use[read] = max(last_use.get(read, 0), runs)
     made = {stage.output: n for n, stage in enumerate(stages) if not stage.statistic}
     alive = (

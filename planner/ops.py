@@ -262,6 +262,11 @@ def pad(node: Node, before: Pair, after: Pair, border: Border, value: float = 0.
     return node.then(Pad(before, after, border, value), size=size)
 
 
+def function_of(node: Node) -> str:
+    """Empty unless the node is `Pointwise`."""
+    return node.op.function if isinstance(node.op, Pointwise) else ""
+
+
 def slide(node: Node, op: Window) -> Node:
     """`op` wherever its whole window fits."""
     channels = None if op.planewise else len(op.weights)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from haloband.planner.bands import Cores, Strips
-from haloband.planner.graph import Node, Spread, ordered, scales
+from haloband.planner.graph import Node, ordered, scales, unspread
 from haloband.planner.memory import describe_bytes
 from haloband.planner.ranges import ROWS, Span, merged
 from haloband.planner.recipe import Recipe
@@ -98,10 +98,7 @@ class Plan:
         needed = {number for number in phases if number >= stage}
         for number in reversed(range(len(self.stages))):
             if number in needed and (number >= stage or number not in phases):
-                inputs = (
-                    n.inputs[0] if isinstance(n.op, Spread) else n
-                    for n in self.stages[number].inputs
-                )
+                inputs = map(unspread, self.stages[number].inputs)
                 needed.update(self.origins[node] for node in inputs)
         return needed
 

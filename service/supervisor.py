@@ -44,8 +44,9 @@ class Supervisor:
         self._settings, self._listener = settings, listener
         self._writer: asyncio.StreamWriter | None = None
         self.capacity = usable_cores()
-        self.gpus: int | None = None
         """Of the cluster, when last heard from."""
+        self.gpus: int | None = None
+        """Likewise, but only of a cluster that was joined."""
 
     @property
     def ready(self) -> bool:

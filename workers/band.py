@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from haloband.planner.bands import Strip
-from haloband.planner.graph import Node, Spread, Statistic
+from haloband.planner.graph import Node, Spread, Statistic, unspread
 from haloband.planner.image import Array, Box
 from haloband.planner.plan import Plan
 from haloband.planner.ranges import Span
@@ -176,7 +176,7 @@ class Band:
 
     def _pixel(self, node: Node, frames: Span) -> Array:
         """A statistic, or something made of statistics."""
-        node = node.inputs[0] if isinstance(node.op, Spread) else node
+        node = unspread(node)
         stage = self.plan.origins[node]
         if isinstance(node.op, Statistic):
             pixels = [self.statistics[stage, frame].pixel for frame in range(*frames)]

@@ -29,9 +29,9 @@ def gpus() -> list[str]:
     return names()
 
 
-def require_gpu() -> list[str]:
-    if found := gpus():
-        return found
+def require_gpu() -> None:
+    if gpus():
+        return
     if not _has_extra():
         raise RefusedError("device cuda needs PyTorch and Triton: pip install 'haloband[gpu]'")
     raise RefusedError(

@@ -14,7 +14,16 @@ from haloband.planner.graph import FLOAT32, Node, ordered, readers
 from haloband.planner.layers.channels import Concat, Reduce, Shuffle
 from haloband.planner.layers.pooling import Maximum
 from haloband.planner.layers.resampling import Resample
-from haloband.planner.ops import Conv, Fourier, Pad, Pointwise, Rescale, Stencil, pointwise
+from haloband.planner.ops import (
+    Conv,
+    Fourier,
+    Pad,
+    Pointwise,
+    Rescale,
+    Stencil,
+    function_of,
+    pointwise,
+)
 from haloband.planner.stages import Stage
 
 FLOAT16 = np.dtype(np.float16)
@@ -119,7 +128,7 @@ def _inlines(node: Node, uses: list[tuple[Launch, Use]], stage: Stage) -> bool:
     if not uses or isinstance(op, Concat | Fourier):
         return False
     launch, use = uses[0][0], max(use for _, use in uses)
-    if isinstance(op, Pad) or (_function(node) in ON_LOAD and use < Use.MULTIPLIED):
+    if isinstance(op, Pad) or (function_of(node) in ON_LOAD and use < Use.MULTIPLIED):
         return True
     launches = {each for each, _ in uses}
     if any(len(each.inlined) > MOST_INLINED for each in launches):
@@ -194,10 +203,6 @@ def _taps(node: Node) -> int:
     return int(np.count_nonzero(op.weights) if skips else op.weights[0].size)
 
 
-def _function(node: Node) -> str:
-    return node.op.function if isinstance(node.op, Pointwise) else ""
-
-
 def _with_copies(stage: Stage, planar: Collection[Node], converts: bool) -> Stage:
     """A wide layer's taps read interleaved channels, and `Fourier` writes its own type."""
     made = {node: node for node in stage.inputs}
@@ -228,4 +233,6 @@ def _picks(node: Node) -> bool:
     """Whether it only chooses among samples, which it may do before or after they are rounded."""
     op = node.op
     nearest = isinstance(op, Resample) and op.taps == 1
-    return nearest or isinstance(op, Pad | Concat | Shuffle | Maximum) or _function(node) == "copy"
+    return (
+        nearest or isinstance(op, Pad | Concat | Shuffle | Maximum) or function_of(node) == "copy"
+    )

@@ -88,6 +88,8 @@ RELAY = np.dtype(
     ]
 )
 """One move over the bus. Sizes are in bytes."""
+BY_ADDRESS = 4
+"""CUDA's kind of copy whose direction follows from its addresses."""
 
 
 class Access(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from haloband.planner.graph import Node, Op, Spread, ordered
 from haloband.planner.image import Array
 from haloband.planner.layers.channels import Concat, select
-from haloband.planner.ops import Pad, Pointwise, Rescale
+from haloband.planner.ops import Pad, Rescale, function_of
 from haloband.planner.ranges import COLUMNS, Span, ceil_to
 from haloband.planner.stages import Stage
 from haloband.workers.cpu.abi import MAX_VIEWS
@@ -87,12 +87,12 @@ class Lowering:
             return make()
         source = base.inputs[0]
         chooser = packer(base.op)
-        raw = source.inputs[0] if _function(source) in ON_LOAD else source
+        raw = source.inputs[0] if function_of(source) in ON_LOAD else source
         converts = chooser.converts(base.op, interleaved)
         lying = self._where_it_lies(raw, interleaved) if converts else None
         if converts and chooser.in_place(base.op):
             task, source = (
-                replace(task, on_load=_function(source) if raw is not source else "copy"),
+                replace(task, on_load=function_of(source) if raw is not source else "copy"),
                 raw,
             )
             if lying and (parts := self._split(source, lying, base, interleaved)):
@@ -233,10 +233,6 @@ def is_interleaved(node: Node) -> bool:
     if isinstance(op, Task):
         return op.interleaved
     return is_interleaved(root_of(node).inputs[0])
-
-
-def _function(node: Node) -> str:
-    return node.op.function if isinstance(node.op, Pointwise) else ""
 
 
 def _suits(node: Node, interleaved: bool) -> bool:

@@ -1,7 +1,7 @@
 """Where an image lies on the ground, in GeoTIFF's own terms so that nothing is lost in between."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,6 +21,12 @@ CODED = re.compile(
 
 Affine = tuple[float, float, float, float, float, float]
 """(a, b, c, d, e, f): x = a * column + b * row + c, and y = d * column + e * row + f."""
+
+
+def from_geotransform(numbers: Iterable[str]) -> Affine:
+    """GDAL lists each offset before its two factors."""
+    c, a, b, f, d, e = map(float, numbers)
+    return a, b, c, d, e, f
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,11 @@ import torch
 import triton
 
 from haloband.planner.errors import JobError
+from haloband.workers.cpu.abi import BY_ADDRESS
 from haloband.workers.relay import Calls
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 """Whether Triton's interpreter runs the leaves. The host's memory then stands in for a card's."""
-BY_ADDRESS = 4
-"""The kind of copy whose direction follows from its addresses."""
 SLEEPS, UNTIMED = 1, 2
 """Flags of an event."""
 PINNED = 1

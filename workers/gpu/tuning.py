@@ -51,8 +51,8 @@ class Tuned:
     def calls(self) -> list[Call]:
         return [choice() for choice in self._choices]
 
-    def tune(self, slots: Sequence[int], stream: int) -> dict[int, float]:
-        """Times each tile on the strip at hand, whose results it writes again, in milliseconds."""
+    def tune(self, slots: Sequence[int], stream: int) -> None:
+        """Times each tile on the strip at hand, whose results it writes again. Keeps the best."""
         times = {
             number: _time(Launcher(self._card, call), slots, stream)
             for number, call in enumerate(self.calls())
@@ -65,7 +65,6 @@ class Tuned:
         self.prepare()
         with contextlib.suppress(OSError):
             self._record.write_text(str(best))
-        return times
 
 
 def compile_all(card: Card, calls: Iterable[Call]) -> None:

@@ -10,13 +10,11 @@ from haloband.workers.cpu.leaves.vector import Scalar
 from haloband.workers.cpu.unit import Unit
 
 job_at = record_at(abi.RELAY)
-BY_ADDRESS = 4
-"""CUDA's kind of copy whose direction follows from its addresses."""
 
 
 def _call(emit: Emitter, function: Scalar, a: Scalar, b: Scalar, c: Scalar, last: Scalar) -> None:
     """A function of fewer arguments does not look at the registers that hold the rest."""
-    emit.invoke(function, a, b, c, emit.index(BY_ADDRESS), last)
+    emit.invoke(function, a, b, c, emit.index(abi.BY_ADDRESS), last)
 
 
 def build(unit: Unit, variant: Variant) -> Leaf:

@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 
 from haloband.workers.formats.gdal.items import Items, parse_number
 from haloband.workers.formats.gdal.names import Side
-from haloband.workers.formats.geo import Affine, Geo
+from haloband.workers.formats.geo import Affine, Geo, from_geotransform
 from haloband.workers.formats.places import Place
 from haloband.workers.formats.stored import Stored
 
@@ -116,9 +116,9 @@ def _notes(data: bytes) -> Notes:
             items.roles[channel, "nodata"] = repr(value)
     transform: Affine | None = None
     if given := root.findtext("GeoTransform"):
-        c, a, b, f, d, e = map(float, given.split(","))
+        stated = from_geotransform(given.split(","))
         # Some programs save GDAL's stand-in for no transform.
-        transform = (a, b, c, d, e, f) if (a, b, c, d, e, f) != (1, 0, 0, 0, 1, 0) else None
+        transform = stated if stated != (1, 0, 0, 0, 1, 0) else None
     points = root.findall("GCPList/GCP")
     # A tie point also has a depth in the image, which is zero.
     names = ("Pixel", "Line", "", "X", "Y", "Z")

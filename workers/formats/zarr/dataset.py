@@ -9,7 +9,7 @@ import numpy as np
 import zarr
 
 from haloband.planner.errors import RefusedError
-from haloband.workers.formats.geo import Affine, Geo
+from haloband.workers.formats.geo import Affine, Geo, from_geotransform
 from haloband.workers.formats.places import LocalPlace, Place, check_confined
 from haloband.workers.formats.stored import Stored
 from haloband.workers.formats.zarr.arrays import as_stored
@@ -77,8 +77,7 @@ def in_dataset(stored: Stored, array: "zarr.Array[Any]", neighbours: Neighbours)
 def _transform(y: Any, x: Any, stated: str | None) -> Affine | None:
     """Coordinates come first: slicing a dataset leaves its `GeoTransform` as it was."""
     if y is None and x is None and stated:
-        c, a, b, f, d, e = map(float, stated.split())
-        return a, b, c, d, e, f
+        return from_geotransform(stated.split())
     rows, columns = _spacing(y), _spacing(x)
     return rows and columns and (columns[1], 0, columns[0], 0, rows[1], rows[0])
 

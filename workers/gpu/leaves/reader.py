@@ -35,8 +35,7 @@ class Reader:
         value = self.read(self.launch.node, place)
         view, channel = self.site.target(self.launch), self.launch.channel
         if self.launch.target is not self.launch.node:
-            run = place.run if place.run and place.run.depth == 1 else None
-            place = place._replace(channel=place.channel + channel, run=run)
+            place = _in_channel(place, place.channel + channel)
         return lambda: view.store(place, value)
 
     def bind(self, node: Node, place: Place, value: Value) -> None:
