@@ -8,7 +8,7 @@ import numpy as np
 from haloband.planner.graph import FLOAT64, Node, Statistic, spread
 from haloband.planner.layers.channels import concatenate, select
 from haloband.planner.layers.pooling import Maximum
-from haloband.planner.ops import Pair, Stencil, cast, device_of, pad, pointwise, slide
+from haloband.planner.ops import Conv, Pair, Stencil, cast, device_of, pad, pointwise, slide
 
 FOLD = 16
 """Leaves first combine this many rows, on a grid anchored to the image, to leave less to gather."""
@@ -79,23 +79,31 @@ def parts(node: Node, count: int) -> list[Node]:
     return [select(node, part) for part in np.arange(node.channels).reshape(count, -1)]
 
 
-def _moments(node: Node, *, holes: bool) -> tuple[Node, Node]:
-    """The mean and the variance."""
+def _moments(node: Node, *, holes: bool, together: int = 1) -> tuple[Node, Node]:
+    """The mean and the variance, which each run of `together` channels shares."""
     known = pointwise("known" if holes else "copy", node, dtype=FLOAT64)
     terms = [known, pointwise("mul", known, known)]
     terms += [pointwise("validity", node, dtype=FLOAT64)] if holes else []
     sums, squares, *counted = parts(total(*terms), len(terms))
     count = counted[0] if holes else node.size[0] * node.size[1]
     average, square = pointwise("div", sums, count), pointwise("div", squares, count)
+    if together > 1:
+        shares = np.full((node.channels, together, 1, 1), 1 / together)
+        pooling = Conv(shares, groups=node.channels // together)
+        average, square = slide(average, pooling), slide(square, pooling)
     return average, pointwise("relu", pointwise("sub", square, pointwise("mul", average, average)))
 
 
-def standardized(node: Node, epsilon: float = 0.0, *, holes: bool = False) -> Node:
+def standardized(
+    node: Node, epsilon: float = 0.0, *, holes: bool = False, together: int = 1
+) -> Node:
     """Zero mean and unit variance. With no `epsilon`, a constant channel becomes zero."""
     if node.dtype == FLOAT64:
         # There is no wider type to take squares in, so a first pass makes them small.
-        node = pointwise("sub", node, spread(_moments(node, holes=holes)[0], node))
-    average, variance = _moments(node, holes=holes)
+        node = pointwise(
+            "sub", node, spread(_moments(node, holes=holes, together=together)[0], node)
+        )
+    average, variance = _moments(node, holes=holes, together=together)
     return rescaled(node, average, pointwise("sqrt", pointwise("add", variance, epsilon)))
 
 

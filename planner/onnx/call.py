@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from haloband.planner.errors import RefusedError
+from haloband.planner.graph import Spread
 from haloband.planner.image import Array
 from haloband.planner.layers.network import Tensor
 from haloband.planner.onnx.model import Operator
+from haloband.planner.ops import Pair
 
 
 class Pixels(NamedTuple):
@@ -17,9 +20,9 @@ class Pixels(NamedTuple):
 
     tensor: Tensor
     axes: str = "NCHW"
-    """Those that are left out have length one. While axes are split, a word for how."""
+    """Those that are left out have length one. A view in another shape has none."""
     split: tuple[int, ...] = ()
-    """The whole shape, while axes are split on the way between depth and space."""
+    """The shape of a view."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -43,6 +46,8 @@ class Call:
     """For each input, whether it is the same at any size of image."""
     exported: list[Value | None]
     """The inputs at the size that the model was exported at, or else at this size."""
+    sizes: dict[Pair, Pair]
+    """What each size of a tensor so far has become since the export."""
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.operator.attributes.get(name, default)
@@ -60,6 +65,19 @@ class Call:
         if value.axes != "NCHW":
             raise RefusedError(f"its input has axes {value.axes}, not NCHW")
         return value.tensor
+
+    def across_channels(self, default: int) -> Pixels:
+        """The first input, if the attribute `axis` names its channels."""
+        if self.axis_names([self.get("axis", default)]) != "C":
+            raise RefusedError("it can only work across channels")
+        return self.pixels()
+
+    def spread(self, statistic: Tensor, size: Pair) -> Tensor:
+        """One pixel at `size`. If that is fixed, it follows the last tensor exported with it."""
+        size = self.sizes.get(size, size) if all(self.fixed[1:]) else size
+        steps = [Fraction(1, length) for length in size]
+        node = statistic.node.then(Spread(), size=size) if size != (1, 1) else statistic.node
+        return statistic.resampled(node, [(step - 1) / 2 for step in steps], steps)
 
     def constant(self, index: int, attribute: str = "") -> Array | None:
         """An input that must not depend on the image. Older opsets make it an `attribute`."""

@@ -10,6 +10,7 @@ import numpy as np
 from haloband.planner.errors import RefusedError
 from haloband.planner.graph import Node, spread
 from haloband.planner.image import Array
+from haloband.planner.layers.network import Tensor
 from haloband.planner.layers.statistics import is_whole_image
 from haloband.planner.onnx.call import Call, Converter, Pixels
 from haloband.planner.ops import pointwise
@@ -30,8 +31,11 @@ def per_channel(value: Array, axes: str) -> Array:
 def _operands(call: Call) -> tuple[Pixels, list[Node | Array]]:
     """The largest image among the inputs, and all of them at its size."""
     images = [call.pixels(i) for i, value in enumerate(call.inputs) if isinstance(value, Pixels)]
-    main = max(images, key=lambda x: (not is_whole_image(x.tensor.node), x.tensor.node.size))
-    if any(image.axes != main.axes for image in images):
+    main = max(
+        images, key=lambda x: (not is_whole_image(x.tensor.node), x.tensor.node.size, len(x.axes))
+    )
+    # A statistic of everything has no axes left, and goes with any.
+    if any(image.axes not in (main.axes, "") for image in images):
         raise RefusedError("its inputs have different axes")
     operands: list[Node | Array] = []
     for value in call.inputs:
@@ -46,6 +50,9 @@ def _operands(call: Call) -> tuple[Pixels, list[Node | Array]]:
 def _combining(function: str) -> Converter:
     def convert(call: Call) -> Pixels:
         main, operands = _operands(call)
+        types = {value.dtype.kind for value in call.inputs if isinstance(value, np.ndarray)}
+        if function == "div" and types & {"i", "u"}:
+            raise RefusedError("it divides integers, which rounds: cast them to float first")
         if len(operands) > 2:
             operands.sort(key=lambda operand: not isinstance(operand, Node))
         node: Any = functools.reduce(lambda a, b: pointwise(function, a, b), operands)
@@ -54,6 +61,12 @@ def _combining(function: str) -> Converter:
         )
 
     return convert
+
+
+def compare(call: Call) -> Pixels:
+    main, operands = _operands(call)
+    excess = pointwise("sub", *operands[:: 1 if call.operator.kind == "Greater" else -1])
+    return main._replace(tensor=Tensor(pointwise("above", excess, 0), main.tensor.grid, 2))
 
 
 def _activation(build: Callable[..., Node], **defaults: Any) -> Converter:
@@ -83,21 +96,13 @@ def clip(call: Call) -> Pixels:
 def power(call: Call) -> Pixels:
     x, exponents = call.pixels(), np.unique(call.required(1))
     node, exponent = x.tensor.node, float(exponents[0])
-    if len(exponents) > 1 or not (abs(exponent) <= 16 and (2 * exponent).is_integer() and exponent):
-        raise RefusedError("only one exponent is supported, a multiple of a half from -16 to 16")
+    if len(exponents) > 1 or not 0 < abs(exponent) <= 16:
+        raise RefusedError("only one exponent is supported, from -16 to 16 and not zero")
+    if not (2 * exponent).is_integer():
+        return x.but(pointwise("exp", pointwise("mul", pointwise("log", node), exponent)))
     factors = [node] * int(abs(exponent)) + [pointwise("sqrt", node)] * (not exponent.is_integer())
     product = functools.reduce(lambda a, b: pointwise("mul", a, b), factors)
     return x.but(product if exponent > 0 else pointwise("div", 1, product))
-
-
-def batch_norm(call: Call) -> Pixels:
-    """Folded to one multiply-add, which rides on the stores of the layer before."""
-    if call.get("training_mode"):
-        raise RefusedError("it is in training mode: export the model for inference")
-    x = call.pixels()
-    scale, bias, mean, variance = (call.required(index).astype(float) for index in range(1, 5))
-    gain = scale / np.sqrt(variance + call.get("epsilon", 1e-5))
-    return x.but(pointwise("fma", x.tensor.node, gain, bias - mean * gain))
 
 
 def identity(call: Call) -> Pixels:
@@ -153,7 +158,8 @@ CONVERTERS: dict[str, Converter] = {
     "Gelu": _activation(_gelu, approximate="none"),
     "Clip": clip,
     "Pow": power,
-    "BatchNormalization": batch_norm,
+    "Greater": compare,
+    "Less": compare,
     "Identity": identity,
     "Dropout": identity,
     "Cast": cast,

@@ -10,7 +10,7 @@ from haloband.planner.onnx.model import Operator
 
 BROADCASTING = {
     *("Add", "Div", "Max", "Min", "Mod", "Mul", "Pow", "Sub"),
-    *("And", "Equal", "Greater", "Less", "Or", "Where"),
+    *("And", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Or", "Where"),
 }
 FOLDED = {
     *BROADCASTING,
@@ -18,6 +18,7 @@ FOLDED = {
     *("Reciprocal", "Relu", "Round", "Sigmoid", "Softplus", "Sqrt", "Tanh"),
     *("Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile"),
     *("Transpose", "Unsqueeze", "ReduceL2", "ReduceMean", "ReduceProd", "ReduceSum"),
+    *("DequantizeLinear", "MatMul", "ReduceMax", "ReduceMin", "Sign"),
     *("Constant", "ConstantOfShape", "Range", "Shape", "Size"),
 }
 MOST_SAMPLES = 1 << 26
@@ -61,6 +62,8 @@ def _samples(kind: str, inputs: list[Array]) -> float:
         return abs((float(inputs[1]) - float(inputs[0])) / float(inputs[2]))
     if kind == "Gather":
         return float(inputs[0].size * inputs[1].size / min(inputs[0].shape))
+    if kind == "MatMul":
+        return float(inputs[0].size * inputs[1].size / inputs[0].shape[-1] ** 2)
     if kind in BROADCASTING:
         return math.prod(np.broadcast_shapes(*(value.shape for value in inputs)))
     return sum(value.size for value in inputs)

@@ -8,26 +8,39 @@ import numpy as np
 
 from haloband.planner.errors import RefusedError
 from haloband.planner.graph import FLOAT32, Node
+from haloband.planner.image import Array
 from haloband.planner.layers.network import Tensor
 from haloband.planner.layers.statistics import is_whole_image
-from haloband.planner.onnx import elementwise, rearranging, reductions, resizing, windows
+from haloband.planner.onnx import (
+    elementwise,
+    normalizing,
+    rearranging,
+    reductions,
+    reshaping,
+    resizing,
+    windows,
+)
 from haloband.planner.onnx.call import Call, Converter, Pixels, Value
 from haloband.planner.onnx.folding import FOLDED, fold
 from haloband.planner.onnx.model import Model, Operator
-from haloband.planner.ops import Input, MisfitError, pad
+from haloband.planner.ops import Input, MisfitError, Pair, pad
 from haloband.planner.ranges import AXES
 
 CONVERTERS: dict[str, Converter] = {
     **windows.CONVERTERS,
     **elementwise.CONVERTERS,
     **reductions.CONVERTERS,
+    **normalizing.CONVERTERS,
     **resizing.CONVERTERS,
+    **reshaping.CONVERTERS,
     **rearranging.CONVERTERS,
 }
 MOST_FILLING = 256
 """Rows or columns that may be added to make an image fit a model."""
 
 Values = dict[str, Value]
+Varying = dict[str, bool | Array]
+"""Whether a value depends on the image's size; for a shape, whether each of its lengths does."""
 
 
 def check_supported(model: Model) -> None:
@@ -85,14 +98,20 @@ def _run(model: Model, x: Tensor, values: Values, exported: Values | None) -> Te
     """Fills `values`, as far as it gets."""
     values.update(model.constants)
     values[model.input] = Pixels(x, "NHWC" if model.channels_last else "NCHW")
-    varying = {model.input}
+    varying: Varying = {model.input: True}
+    sizes: dict[Pair, Pair] = {}
     for operator in model.operators:
         try:
             inputs, earlier = (
                 [v[n] if n else None for n in operator.inputs] for v in (values, exported or values)
             )
-            fixed = [name not in varying for name in operator.inputs]
-            results = _convert(operator, Call(operator, model.opset, inputs, fixed, earlier))
+            for then, now in zip(earlier, inputs, strict=True):
+                if isinstance(then, Pixels) and isinstance(now, Pixels):
+                    sizes[then.tensor.node.size] = now.tensor.node.size
+            fixed = [not np.any(varying.get(name)) for name in operator.inputs]
+            call = Call(operator, model.opset, inputs, fixed, earlier, sizes)
+            results = _convert(operator, call)
+            varying |= dict.fromkeys(filter(None, operator.outputs), _varies(call, varying))
         except RefusedError as error:
             raise type(error)(f"{operator}: {error}") from None
         except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError) as error:
@@ -101,13 +120,26 @@ def _run(model: Model, x: Tensor, values: Values, exported: Values | None) -> Te
                 f"{operator} is malformed, or uses an option that is not supported ({reason})"
             ) from None
         values.update(zip(operator.outputs, results, strict=False))
-        varying.update(() if all(fixed) else operator.outputs)
     result = values.get(model.output)
-    if not isinstance(result, Pixels) or result.split:
+    if not isinstance(result, Pixels) or result.split or "WH" in result.axes.replace("C", ""):
+        maker = next((each for each in model.operators if model.output in each.outputs), "a weight")
         raise RefusedError(
-            f"tensor {model.output!r} is not an image that can be made: pick another with output"
+            f"tensor {model.output!r}, from {maker}, is not an image: pick another with output"
         )
     return result.tensor
+
+
+def _varies(call: Call, varying: Varying) -> bool | Array:
+    """Exporters take the batch and the channels from a shape even beside fixed lengths."""
+    operator, x = call.operator, next(iter(call.inputs), None)
+    if operator.kind == "Shape" and isinstance(x, Pixels) and not x.split:
+        return np.array([axis in "HW" for axis in x.axes][call.get("start", 0) : call.get("end")])
+    if operator.kind in ("Gather", "Slice") and all(call.fixed[1:]):
+        lengths = varying.get(operator.inputs[0])
+        if isinstance(lengths, np.ndarray):
+            picks = [call.constant(index) for index in range(1, len(call.inputs))]
+            return fold(operator, [lengths, *picks], call.opset)[0]
+    return not all(call.fixed)
 
 
 def _convert(operator: Operator, call: Call) -> list[Value]:

@@ -89,15 +89,30 @@ def _model(proto: "onnx.ModelProto", output: str | None) -> Model:
     if kind.HasField("shape") and len(shape) != 4:
         raise RefusedError(f"its input has {len(shape)} axes: only models of 2-D images can run")
     first = [o for o in operators if name in o.inputs]
-    last = bool(first) and all(
-        o.kind == "Transpose" and o.attributes.get("perm") == [0, 3, 1, 2] for o in first
-    )
+    last = _is_channels_last(name, shape, operators[::-1])
     _, channels, height, width = (
         [shape[i] for i in ((0, 3, 1, 2) if last else range(4))] if shape else [None] * 4
     )
     channels = channels or next((_takes(o, constants) for o in first), None)
     size = (height, width) if height and width else None
     return Model(opset, name, last, channels, size, output, tuple(reversed(operators)), constants)
+
+
+def _is_channels_last(name: str, shape: list[int | None], operators: list[Operator]) -> bool:
+    """Whether the input's last axis is moved second before any layer reads it."""
+    reached = {name}
+    for operator in operators:
+        if operator.kind == "Shape" or reached.isdisjoint(operator.inputs):
+            continue
+        if operator.kind == "Transpose":
+            return operator.attributes.get("perm") == [0, 3, 1, 2]
+        if operator.kind == "Reshape":
+            # That is all it takes to move a single channel.
+            return shape[3:] == [1] and shape[1] != 1
+        if operator.kind.startswith("Conv"):
+            break
+        reached.update(operator.outputs)
+    return False
 
 
 def _takes(operator: Operator, constants: dict[str, Array]) -> int | None:

@@ -1,12 +1,38 @@
 """Operators that reduce over channels, or over the whole image."""
 
+from collections.abc import Callable
 from fractions import Fraction
+from functools import partial
 
 from haloband.planner.errors import RefusedError
+from haloband.planner.graph import Node
 from haloband.planner.layers import channels, statistics
 from haloband.planner.layers.network import Tensor
 from haloband.planner.onnx.call import Call, Converter, Pixels
+from haloband.planner.onnx.reshaping import flat_groups
 from haloband.planner.ops import cast, pointwise
+
+Function = Callable[[Node], Node]
+
+
+def _same(node: Node) -> Node:
+    return node
+
+
+def _square(node: Node) -> Node:
+    return pointwise("mul", node, node)
+
+
+REDUCTIONS: dict[str, tuple[Function, str, Function]] = {
+    "ReduceMean": (_same, "Mean", _same),
+    "ReduceSum": (_same, "Sum", _same),
+    "ReduceMax": (_same, "Max", _same),
+    "ReduceMin": (partial(pointwise, "neg"), "Max", partial(pointwise, "neg")),
+    "ReduceL1": (partial(pointwise, "abs"), "Sum", _same),
+    "ReduceL2": (_square, "Sum", partial(pointwise, "sqrt")),
+    "ReduceSumSquare": (_square, "Sum", _same),
+}
+"""What is done to each sample, how they are combined, and what is done to the result."""
 
 
 def _over_image(x: Tensor, how: str) -> Tensor:
@@ -30,59 +56,47 @@ def _without(x: Pixels, tensor: Tensor, gone: str, call: Call) -> Pixels:
 
 
 def reduce(call: Call) -> Pixels:
-    x, numbers, how = (
-        call.pixels(),
-        call.constant(1, "axes"),
-        call.operator.kind.removeprefix("Reduce"),
-    )
-    if numbers is None and call.get("noop_with_empty_axes"):
-        return x
-    axes, tensor = x.axes if numbers is None else call.axis_names(numbers), x.tensor
-    if "N" in axes or ("H" in axes) != ("W" in axes):
+    x, numbers = flat_groups(call), call.constant(1, "axes")
+    before, how, after = REDUCTIONS[call.operator.kind]
+    if x and x.split[1] == x.tensor.node.channels:
+        # The last axis is rows and columns together.
+        x = Pixels(x.tensor, "NCH")
+        axes = "HW" if numbers is not None and numbers.tolist() in ([2], [-1]) else "H"
+    elif numbers is None:
+        x = call.pixels()
+        axes = "" if call.get("noop_with_empty_axes") else x.axes
+    else:
+        x, axes = call.pixels(), call.axis_names(numbers)
+    if ("H" in axes) != ("W" in axes):
         raise RefusedError("it can only reduce channels, or rows and columns together")
+    tensor = x.tensor.but(before(x.tensor.node))
     if "H" in axes:
         tensor = _over_image(tensor, how)
     if "C" in axes:
         node = channels.reduce(tensor.node, "max" if how == "Max" else "sum")
         tensor = tensor.but(pointwise("div", node, tensor.node.channels) if how == "Mean" else node)
-    return _without(x, tensor, axes, call)
-
-
-def _across_channels(call: Call, default: int) -> Pixels:
-    x, axis = call.pixels(), call.get("axis", default)
-    if call.axis_names([axis]) != "C":
-        raise RefusedError("it can only work across channels")
-    return x
+    return _without(x, tensor.but(after(tensor.node)), axes, call)
 
 
 def softmax(call: Call) -> Pixels:
-    x = _across_channels(call, -1 if call.opset >= 13 else 1)
+    x = call.across_channels(-1 if call.opset >= 13 else 1)
     if call.opset < 13 and x.axes[-1] != "C":
         raise RefusedError("before opset 13 it spans all pixels too: export with opset 13 or later")
     return x.but(channels.softmax(x.tensor.node, log=call.operator.kind == "LogSoftmax"))
 
 
 def argmax(call: Call) -> Pixels:
-    x = _across_channels(call, 0)
+    x = call.across_channels(0)
     node = x.tensor.node
     labels = channels.reduce(node, "last argmax" if call.get("select_last_index") else "argmax")
     return _without(x, Tensor(labels, x.tensor.grid, node.channels), "C", call)
 
 
-def instance_norm(call: Call) -> Tensor:
-    x = call.image()
-    node = statistics.standardized(x.node, call.get("epsilon", 1e-5))
-    return x.but(pointwise("fma", node, call.required(1), call.required(2)))
-
-
 CONVERTERS: dict[str, Converter] = {
     "GlobalAveragePool": global_pool,
     "GlobalMaxPool": global_pool,
-    "ReduceMean": reduce,
-    "ReduceSum": reduce,
-    "ReduceMax": reduce,
+    **dict.fromkeys(REDUCTIONS, reduce),
     "Softmax": softmax,
     "LogSoftmax": softmax,
     "ArgMax": argmax,
-    "InstanceNormalization": instance_norm,
 }

@@ -6,7 +6,6 @@ from fractions import Fraction
 import numpy as np
 
 from haloband.planner.errors import RefusedError
-from haloband.planner.graph import Spread
 from haloband.planner.layers.network import HALF, Tensor
 from haloband.planner.layers.resampling import resample
 from haloband.planner.layers.statistics import is_whole_image
@@ -17,9 +16,13 @@ TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4}
 MOST_RATIO = 1024
 
 
+def _is_old(call: Call) -> bool:
+    return call.opset < 11 or call.operator.kind == "Upsample"
+
+
 def _targets(call: Call) -> tuple[list[Fraction], list[int]]:
     """The ratio and the length of rows and of columns."""
-    shape, old = call.pixels().shape, call.opset < 11 or call.operator.kind == "Upsample"
+    shape, old = call.pixels().shape, _is_old(call)
     scales, sizes = call.constant(1 if old else 2, "scales"), None if old else call.constant(3)
     axes = [axis % 4 for axis in call.get("axes", range(4))]
     ratios, lengths = [Fraction(1)] * 4, list(shape)
@@ -27,7 +30,10 @@ def _targets(call: Call) -> tuple[list[Fraction], list[int]]:
         for axis, scale in zip(axes, scales.tolist(), strict=True):
             # A ratio such as a third is meant exactly, whatever float32 made of it.
             ratios[axis] = Fraction(scale).limit_denominator(1 << 12)
-            lengths[axis] = int(np.float32(scale) * np.float32(shape[axis]))
+            # Runtimes multiply in float32, which no longer counts every row of a tall image.
+            product = np.float32(scale) * np.float32(shape[axis])
+            exact = max(product, shape[axis]) >= 1 << 23
+            lengths[axis] = int(ratios[axis] * shape[axis] if exact else product)
     elif sizes is not None:
         basis = call.exported_shape() if call.fixed[3] else shape
         asked = {
@@ -75,17 +81,11 @@ def _nearest(mode: str, first: Fraction, step: Fraction) -> Fraction:
 
 def resize(call: Call) -> Tensor:
     x, (ratios, lengths) = call.image(), _targets(call)
-    if is_whole_image(x.node):
-        # Its size is that of another tensor, which its export does not say how to follow.
-        if call.opset >= 11 and len(call.fixed) > 3 and not call.fixed[3]:
-            return x.but(x.node.then(Spread(), size=(lengths[0], lengths[1])))
-        raise RefusedError("it spreads a statistic to a fixed size: export with dynamic axes")
+    if is_whole_image(x.node) and min(lengths) >= 1:
+        return call.spread(x, (lengths[0], lengths[1]))
     if min(lengths) < 1 or not 1 / MOST_RATIO <= min(ratios) <= max(ratios) <= MOST_RATIO:
         raise RefusedError(f"it leaves no pixel, or its ratio is beyond {MOST_RATIO}")
-    old, taps = (
-        call.opset < 11 or call.operator.kind == "Upsample",
-        TAPS[call.get("mode", "nearest")],
-    )
+    old, taps = _is_old(call), TAPS[call.get("mode", "nearest")]
     if call.get("antialias") and taps > 1 and min(ratios) < 1:
         raise RefusedError("antialias is not supported")
     mode = call.get("coordinate_transformation_mode", "asymmetric" if old else "half_pixel")

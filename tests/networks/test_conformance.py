@@ -3,6 +3,7 @@
 Inputs after the first become constants, and each image of a batch runs as a frame.
 """
 
+import fnmatch
 import re
 import warnings
 from pathlib import Path
@@ -55,4 +56,8 @@ def test_each_case_passes_or_is_refused_as_the_manual_says(cases, tmp_path):
             refused.add(case.name.removeprefix("test_"))
     section = MANUAL.read_text().partition("## Conformance")[2].partition("\n## ")[0]
     assert f"{len(cases) - len(refused)} pass" in section
-    assert refused == set(re.findall(r"`(\w+)`", "".join(re.findall(r"\n\| `[^|]*", section))))
+    patterns = re.findall(r"`([\w*]+)`", "".join(re.findall(r"\n\| `[^|]*", section)))
+    names = [case.name.removeprefix("test_") for case in cases]
+    matches = {pattern: fnmatch.filter(names, pattern) for pattern in patterns}
+    assert refused == {name for found in matches.values() for name in found}
+    assert all(matches.values()), matches
