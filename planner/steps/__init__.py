@@ -51,7 +51,7 @@ def parse_steps(steps: Sequence[StepLike]) -> tuple[Step, ...]:
 
 
 def parse_step(step: StepLike) -> Step:
-    """A step from `{"op": ..., ...}`, or from text such as `box:size=[19,4],mode=wrap`."""
+    """A step from `{"op": ..., ...}`, or text such as `box:size=[19,4]` or `model.onnx`."""
     if isinstance(step, Step):
         return step
     values = _from_text(step) if isinstance(step, str) else step
@@ -83,6 +83,8 @@ def parse_pipeline(document: Any) -> tuple[Step, ...]:
 
 def _from_text(text: str) -> dict[str, Any]:
     name, _, arguments = text.partition(":")
+    if text.lower().endswith(".onnx") and "=" not in arguments:
+        return {"op": "onnx", "model": text}
     values: dict[str, Any] = {"op": name.strip()}
     # A comma ends a value only before the next `name=`, so lists and file names keep theirs.
     for argument in re.split(r",(?=\s*\w+\s*=)", arguments) if arguments else ():

@@ -1,10 +1,11 @@
 """Steps that look at one sample at a time."""
 
 import math
-from typing import Literal, Self
+import re
+from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import FiniteFloat, model_validator
+from pydantic import FiniteFloat, field_validator, model_validator
 
 from haloband.planner.errors import RefusedError
 from haloband.planner.image import Array
@@ -29,6 +30,13 @@ class Scale(Step):
     op: Literal["scale"] = "scale"
     factor: PerChannel[FiniteFloat] = (1.0,)
     offset: PerChannel[FiniteFloat] = (0.0,)
+
+    @field_validator("factor", mode="wrap")
+    @classmethod
+    def _fraction(cls, value: Any, check: Any) -> Any:
+        """Text such as `1/255`."""
+        parts = isinstance(value, str) and re.fullmatch(r"(-?\d{1,15})/([1-9]\d{0,15})", value)
+        return check(int(parts[1]) / int(parts[2]) if parts else value)
 
     def apply(self, signal: Signal) -> Signal:
         factor = _per_channel("factor", self.factor, signal, 1)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import haloband as hb
-from haloband.planner.steps import parse_step
+from haloband.planner.steps import parse_step, parse_steps
 
 
 def test_text_keeps_the_commas_of_lists_and_file_names():
@@ -55,6 +55,13 @@ def test_a_pipeline_file_finds_its_kernels_beside_it(tmp_path, encoding):
     document = {"version": 1, "steps": [{"op": "correlate", "kernel": "kernel.csv"}]}
     (tmp_path / "steps.json").write_text(json.dumps(document), encoding)
     assert hb.Pipeline.load(tmp_path / "steps.json")(np.eye(2)).tolist() == [[2, 0], [0, 2]]
+
+
+def test_text_may_give_a_fraction_or_name_a_model():
+    fraction, model = parse_steps(["scale:factor=-1/255", "a:b/net.ONNX"])
+    assert (fraction.factor, model.op, model.model) == ((-1 / 255,), "onnx", "a:b/net.ONNX")
+    with pytest.raises(hb.RefusedError, match="factor"):
+        parse_steps(["scale:factor=1/0"])
 
 
 def test_a_later_pipeline_version_is_refused(tmp_path):
