@@ -163,8 +163,8 @@ def agree(ours, theirs):
     assert np.abs(a - b).max() <= 2, "the results differ"
 
 
-def synced(path):
-    for file in [path, *path.rglob("*")]:
+def synced(path, *, below=True):
+    for file in [path, *path.rglob("*")] if below else [path]:
         descriptor = os.open(file, os.O_RDONLY)
         os.fsync(descriptor)
         os.close(descriptor)
@@ -189,11 +189,11 @@ def haloband(source, target):
     ]
 
 
-def measure(command):
+def measure(command, **variables):
     """Seconds, and the most resident MiB."""
-    start = time.perf_counter()
+    start, environment = time.perf_counter(), ENVIRONMENT | variables
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=ENVIRONMENT)
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(status)
