@@ -176,7 +176,9 @@ def race(name, case, folder, cluster):
     targets = {who: folder / f"{who}{case.suffix}" for who in ("haloband", *case.peers)}
     options = {"dtype": "same", "cluster": cluster, **case.options}
     works = {"haloband": partial(hb.run, source, targets["haloband"], BLUR, **options)}
-    works |= {who: partial(run_peer, p, case, source, targets[who]) for who, p in case.peers.items()}
+    works |= {
+        who: partial(run_peer, p, case, source, targets[who]) for who, p in case.peers.items()
+    }
     times = best_times(works, targets)
     ours, best = times.pop("haloband"), min(times, key=times.get)
     check_agree(case, targets["haloband"], targets[best])

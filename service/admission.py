@@ -29,6 +29,7 @@ from haloband.workers.formats.places import LocalPlace, locate
 from haloband.workers.formats.protocol import Source
 from haloband.workers.formats.source import StoredSource, open_source
 from haloband.workers.formats.table import FORMATS, identify, target_format
+from haloband.workers.passes import recipe_for
 
 FALLBACK = "tiff"
 LOSSY = ("jpeg",)
@@ -129,7 +130,7 @@ def prepare_stored(
             if not FORMATS[own].integers_only:
                 return job
             opened = open_source(locate(source), options, network_channels(steps))
-            exact = runner.recipe_for(opened, steps, options).result.dtype.name
+            exact = recipe_for(opened, steps, options).result.dtype.name
             if job.plan.dtype == exact and not opened.meaning.geo:
                 return job
     return prepare(FALLBACK)

@@ -21,7 +21,6 @@ from haloband.service.admission import capped, check_plan, count_weights, load_s
 from haloband.service.references import References
 from haloband.service.requests import read_options, read_steps
 from haloband.service.state import StateFolder, new_id, plain_name
-from haloband.workers import runner
 from haloband.workers.cpu.unit import host_unit
 from haloband.workers.executor import Ledger
 from haloband.workers.executors import plan_for
@@ -29,6 +28,7 @@ from haloband.workers.formats.arrays import ArrayImage
 from haloband.workers.formats.foreign import array_source
 from haloband.workers.formats.npy import header_for
 from haloband.workers.gauge import Gauge
+from haloband.workers.passes import recipe_for
 from haloband.workers.report import Report
 from haloband.workers.threads import Threads
 
@@ -82,7 +82,7 @@ def _plan(
     steps = parse_steps(texts)
     blank = np.broadcast_to(np.zeros((), dtype), shape)
     source = array_source(blank, options, network_channels(steps))
-    recipe = runner.recipe_for(source, steps, options)
+    recipe = recipe_for(source, steps, options)
     Threads().require(recipe.device)
     return plan_for(Threads(), recipe, options, source.storage, IN_MEMORY)
 

@@ -1,27 +1,26 @@
 """Many jobs at once. A small image goes whole to one worker, and a large one is banded over all."""
 
-import functools
 import math
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from haloband.planner.errors import ClusterError, JobError
 from haloband.planner.options import Options
-from haloband.planner.steps.base import Step
+from haloband.planner.steps.base import Step, network_channels
 from haloband.workers.cluster.executor import Cluster
 from haloband.workers.cluster.work import as_job_error
 from haloband.workers.executor import Executor
 from haloband.workers.formats.faults import explained
-from haloband.workers.formats.places import LocalPlace, locate
+from haloband.workers.formats.places import LocalPlace, Place, locate
+from haloband.workers.formats.source import open_source
 from haloband.workers.report import Report
 from haloband.workers.resume.claims import WRITERS_SECONDS, BusyError
 from haloband.workers.resume.finished import Receipt, clear_after
 from haloband.workers.resume.key import digest, job_key
-from haloband.workers.resume.sides import with_sides
 from haloband.workers.runner import prepare
 from haloband.workers.threads import Threads
 
@@ -34,14 +33,10 @@ CROWDED_SECONDS = 60.0
 
 @dataclass(frozen=True, eq=False)
 class Treatment:
-    """What is done to an image. Many entries share one, so it travels and is hashed once."""
+    """What is done to an image. Many entries share one, so it travels once."""
 
     steps: tuple[Step, ...]
     options: Options
-
-    @functools.cached_property
-    def digest(self) -> str:
-        return digest(self.steps)
 
 
 class Entry(NamedTuple):
@@ -168,14 +163,12 @@ class _Turn:
     def _run(self) -> Result:
         entry, options = self.entry, self.treatment.options
         source, target = locate(entry.source), locate(entry.target)
-        key = job_key(source, self.treatment.digest, options)
-        receipt = Receipt.of(target, with_sides(key, source), options.scratch)
+        receipt = Receipt.of(target, options.scratch)
         with explained(JobError, "read", target):
-            if receipt.holds():
+            if receipt.exists() and receipt.holds(_key(source, self.treatment)):
                 clear_after(target)
                 return Result(entry.number, "skipped")
-        cluster = options.cluster if isinstance(self.executor, Cluster) else None
-        options = options.model_copy(update={"workers": self.workers, "cluster": cluster})
+        options = options.model_copy(update={"workers": self.workers})
         job = prepare(entry.source, entry.target, self.treatment.steps, options, self.executor)
         if job.plan.seconds > self.seconds:
             return Result(entry.number, "large")
@@ -183,9 +176,15 @@ class _Turn:
         def staged(_: Report) -> None:
             # Written first, so that no crash leaves a result without its receipt.
             if isinstance(target, LocalPlace):
-                receipt.write(job.passes[0].target.staging.result)
+                receipt.write(job.key(), job.passes[0].target.staging.result)
 
-        report = replace(job, key=lambda: key).run(lambda *_: self.check(), on_staged=staged)
+        report = job.run(lambda *_: self.check(), on_staged=staged)
         if not isinstance(target, LocalPlace):
-            receipt.write(target)
+            receipt.write(job.key(), target)
         return Result(entry.number, "succeeded", report)
+
+
+def _key(source: Place, treatment: Treatment) -> str:
+    """Of a job that is not prepared, since its target is in the way."""
+    opened = open_source(source, treatment.options, network_channels(treatment.steps))
+    return job_key(source, opened, digest(treatment.steps), treatment.options)

@@ -3,47 +3,33 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cache, partial
 
-import numpy as np
 import psutil
 
 from haloband.planner.bands import Strip
-from haloband.planner.devices import device_for
 from haloband.planner.errors import JobError, RefusedError
 from haloband.planner.memory import describe_bytes
 from haloband.planner.options import Options
 from haloband.planner.plan import Plan
-from haloband.planner.recipe import Recipe, make_recipe, marker
+from haloband.planner.recipe import marker
 from haloband.planner.steps.base import Step, network_channels
-from haloband.planner.steps.filters import Filter
-from haloband.planner.steps.implied import Crop, Halve, UnderAlpha
 from haloband.workers.cpu.unit import host_unit
 from haloband.workers.devices import leaves_for
 from haloband.workers.executor import Executor, Ledger
-from haloband.workers.executors import executor_for, plan_for
-from haloband.workers.formats.meaning import Meaning
-from haloband.workers.formats.overviews import level_source
+from haloband.workers.executors import executor_for
 from haloband.workers.formats.places import Location, Place, locate
-from haloband.workers.formats.source import StoredSource, open_source
-from haloband.workers.formats.table import FORMATS, target_format
-from haloband.workers.formats.target import FileTarget, Request
+from haloband.workers.formats.source import open_source
+from haloband.workers.formats.table import target_format
 from haloband.workers.gauge import Gauge
+from haloband.workers.passes import Course, Pass, whole_plan
 from haloband.workers.report import Report
 from haloband.workers.resume.attempt import Attempt
-from haloband.workers.resume.key import digest, job_key
+from haloband.workers.resume.key import job_key
 from haloband.workers.threads import Threads
 
 OnStrip = Callable[[Strip, float], None]
-
-
-class Pass(NamedTuple):
-    """One run of the executor. The first makes the result, and each other an overview."""
-
-    source: StoredSource
-    plan: Plan
-    target: FileTarget
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,11 +40,11 @@ class Job:
     executor: Executor
     origin: Place
     key: Callable[[], str]
-    """Equal for jobs with equal results. Working it out looks at every file of the source."""
+    """Equal for jobs with equal results. The first call looks at every file of the source."""
 
     @property
     def plan(self) -> Plan:
-        return _whole_plan(self.passes)
+        return whole_plan(self.passes)
 
     def run(
         self,
@@ -104,8 +90,7 @@ class Job:
                 device=target.request.options.device,
             )
 
-        key = digest([self.key(), source.revision]) if source.revision else self.key()
-        with Attempt(self.origin, [each.target for each in self.passes], key) as attempt:
+        with Attempt(self.origin, [each.target for each in self.passes], self.key()) as attempt:
             try:
                 with Gauge() as gauge:
                     for level, ledger in enumerate(ledgers):
@@ -146,20 +131,24 @@ def prepare(
             f"{str(place)!r} would be replaced by a result from just one of its images: "
             "write elsewhere"
         )
-    recipe, written = _result(opened, steps, options, place, name)
+    course = Course(opened, steps, options)
+    recipe, written = course.result(place, name)
     written.check()
     executor = executor or executor_for(options.cluster)
     executor.require(recipe.device)
-    passes = _passes(opened, recipe, written, options, executor)
-    job = Job(passes, executor, origin, lambda: job_key(origin, digest(steps), options))
-    if not options.cluster and (need := job.plan.peak_memory) > (
-        has := psutil.virtual_memory().total
-    ):
+    key = cache(partial(job_key, origin, opened, course.digest, options))
+    job = Job(course.passes(recipe, written, executor), executor, origin, key)
+    if executor.address in (None, "local"):
+        _check_fits_here(job.plan.peak_memory)
+    return job
+
+
+def _check_fits_here(need: int) -> None:
+    if need > (has := psutil.virtual_memory().total):
         raise RefusedError(
             f"the job needs {describe_bytes(need)} and this machine has {describe_bytes(has)}: "
             "use a source and a target that are tiled, such as TIFF or Zarr"
         )
-    return job
 
 
 def plan_job(
@@ -177,68 +166,6 @@ def plan_job(
         alike = opened.format == "zarr" or (opened.format == "npy" and not tiled)
         name = "zarr" if options.shards else opened.format if alike else "tiff"
         options = options.model_copy(update={"format": name})
-    recipe, written = _result(opened, steps, options, place, target_format(place, options))
-    executor = executor or executor_for(options.cluster)
-    return _whole_plan(_passes(opened, recipe, written, options, executor))
-
-
-def recipe_for(source: StoredSource, steps: Sequence[Step], options: Options) -> Recipe:
-    """`steps` on `source`, with regard for its alpha and its own type, and for a region."""
-    image = source.image
-    steps = [_under_alpha(s, source.meaning, source) if isinstance(s, Filter) else s for s in steps]
-    if options.region:
-        steps.append(Crop(region=options.region, size=(image.height, image.width)))
-    return make_recipe(image, steps, source.dtype_for(options.dtype), device_for(options))
-
-
-def _under_alpha(step: Step, meaning: Meaning, source: StoredSource) -> Step:
-    if meaning.alpha is None or meaning.premultiplied:
-        return step
-    opaque = np.iinfo(source.own_dtype).max if source.own_dtype.kind in "iu" else 1
-    return UnderAlpha(op=step.op, step=step, alpha=meaning.alpha, opaque=opaque)
-
-
-def _result(
-    source: StoredSource, steps: Sequence[Step], options: Options, place: Place, name: str
-) -> tuple[Recipe, FileTarget]:
-    recipe = recipe_for(source, steps, options)
-    if FORMATS[name].integers_only and options.dtype is None and not recipe.labels:
-        if not recipe.keeps_range or source.own_dtype.kind not in "bu":
-            raise RefusedError(
-                f"{name.upper()} holds only unsigned integers, which this result may not fit: "
-                "bring it into range with scale and set dtype, or write TIFF"
-            )
-        recipe = recipe_for(source, steps, options.model_copy(update={"dtype": "same"}))
-    request = Request(place, name, recipe.result, source.meaning.after(recipe), options)
-    return recipe, FORMATS[name].target(request)
-
-
-def _whole_plan(passes: Sequence[Pass]) -> Plan:
-    """The result's plan, with the memory and time of any overviews counted in."""
-    plans = [each.plan for each in passes]
-    peak = max(plan.peak_memory for plan in plans)
-    return replace(plans[0], peak_memory=peak, seconds=sum(plan.seconds for plan in plans))
-
-
-def _passes(
-    source: StoredSource,
-    recipe: Recipe,
-    target: FileTarget,
-    options: Options,
-    executor: Executor,
-) -> tuple[Pass, ...]:
-    plan = plan_for(executor, recipe, options, source.storage, target.storage)
-    if len(plan.phases) > 1:
-        # Results of earlier phases spill where the record is kept.
-        plan = replace(plan, scratch=str(target.staging.record.parent))
-    passes = [Pass(source, plan, target)]
-    options = options.model_copy(update={"bands": None, "region": None})
-    for level in range(1, len(target.levels)):
-        above = level_source(target.at(level - 1))
-        step: Step = Halve(labels=recipe.labels or above.image.dtype == bool)
-        halved = make_recipe(
-            above.image, [_under_alpha(step, target.request.meaning, above)], "same", recipe.device
-        )
-        plan = plan_for(executor, halved, options, above.storage, target.storage)
-        passes.append(Pass(above, plan, target.at(level)))
-    return tuple(passes)
+    course = Course(opened, steps, options)
+    recipe, written = course.result(place, target_format(place, options))
+    return whole_plan(course.passes(recipe, written, executor or executor_for(options.cluster)))

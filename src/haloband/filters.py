@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from haloband.pipeline import Layer, Nodata, Pipeline, Recent
+from haloband.pipeline import Layer, Nodata, Pipeline
 from haloband.planner.filtering import Mode
 from haloband.planner.image import Array, is_on_card, on_host
 from haloband.planner.steps.layers import Activation, PaddingMode
+from haloband.workers.recent import Recent
 
 REMEMBERED_BYTES = 16 << 20
 """A pipeline with larger weights is not kept for the next call."""

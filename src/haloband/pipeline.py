@@ -4,10 +4,9 @@ import importlib
 import json
 import os
 import sys
-import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -26,32 +25,11 @@ from haloband.workers.executor import Executor, Ledger
 from haloband.workers.executors import array_storage, executor_for, plan_for
 from haloband.workers.formats.arrays import ArrayImage
 from haloband.workers.formats.protocol import Source
+from haloband.workers.recent import Recent
 from haloband.workers.results import blank, require_apart
 
 T = TypeVar("T")
 Nodata = float | Literal["none"] | None
-
-
-class Recent(Generic[T]):
-    """The last few things made, by key. A key that cannot be hashed is not remembered."""
-
-    def __init__(self, count: int) -> None:
-        self._count, self._lock = count, threading.Lock()
-        self._made: dict[Hashable, T] = {}
-
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        try:
-            return self._made[key]
-        except TypeError:
-            return make()
-        except KeyError:
-            pass
-        made = make()
-        with self._lock:
-            if len(self._made) >= self._count:
-                del self._made[next(iter(self._made))]
-            self._made[key] = made
-        return made
 
 
 class Pipeline:

@@ -59,6 +59,20 @@ def test_a_plan_is_that_of_the_run(source, tmp_path):
     assert hb.plan(ARRAY, BLUR, bands=7).bands == 7
 
 
+def test_only_jobs_of_one_kind_share_their_programs(source, tmp_path):
+    def stage(steps="gaussian:sigma=1", **options):
+        return hb.plan(source, [steps], **{"nodata": float("nan")} | options).stages[-1]
+
+    first = stage()
+    np.save(source, ARRAY[::-1])
+    assert stage() is first
+    for change in ({"steps": "gaussian:sigma=2"}, {"dtype": "same"}, {"nodata": 3}, {"bands": 2}):
+        assert stage() is not stage(**change)
+    first = stage()
+    np.save(source, ARRAY[1:])
+    assert stage() is not first
+
+
 def test_a_plan_reads_no_pixels(tmp_path):
     zarr.create_array(tmp_path / "in.zarr", shape=(10**6,) * 2, chunks=(512, 512), dtype="u2")
     (tmp_path / "in.zarr/c/0").mkdir(parents=True)

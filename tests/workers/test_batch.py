@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -74,7 +75,11 @@ def test_bad_jobs_fail_alone_and_finished_ones_are_skipped(on_ray, batch, reques
         1,
         ["succeeded", "failed", "failed", "succeeded", "failed"],
     )
-    causes = ["junk.npy': it is not an image", "absent.npy': No such file", "unknown step 'blurr'"]
+    causes = [
+        "junk.npy': it is not an image",
+        "absent.npy': there is no",
+        "unknown step 'blurr'",
+    ]
     errors = [job["error"] for job in outcome["jobs"] if job["error"]]
     assert all(cause in error for cause, error in zip(causes, errors, strict=True))
     assert outcome["jobs"][0]["report"]["shape"] == [40, 50]
@@ -95,6 +100,14 @@ def test_a_target_is_skipped_only_while_it_is_this_job_s_result(batch):
     assert states(batch(*command, "--overwrite")[1]) == ["succeeded"] * 2 + ["skipped"] * 2
     assert_same_bits(read("out/a.npy"), BLUR(changed))
     assert states(batch("in/*.npy", "out", "sobel", "--overwrite")[1]) == ["succeeded"] * 4
+
+
+def test_a_target_is_not_skipped_once_its_source_is_read_differently(batch, monkeypatch):
+    images("in/a.npy")
+    command, opened = ["in/*.npy", "out", "sobel", "--overwrite"], batches.open_source
+    assert states(batch(*command)[1]) == ["succeeded"]
+    monkeypatch.setattr(batches, "open_source", lambda *of: replace(opened(*of), revision=1))
+    assert states(batch(*command)[1]) == ["succeeded"]
 
 
 def test_a_crash_just_after_publishing_leaves_the_target_finished(batch, monkeypatch):

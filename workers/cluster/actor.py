@@ -17,12 +17,17 @@ from haloband.planner.errors import HalobandError, RefusedError
 from haloband.planner.image import Box
 from haloband.planner.phasing import ACTOR_THREADS
 from haloband.workers.cluster.parcels import Parcel, pack
-from haloband.workers.cluster.work import Hello, Outcome, as_job_error, storage_settings
+from haloband.workers.cluster.work import (
+    Hello,
+    Outcome,
+    as_job_error,
+    product_version,
+    storage_settings,
+)
 from haloband.workers.cpu.engine import Processor, arena
 from haloband.workers.cpu.unit import host_unit
 from haloband.workers.devices import gpus
 from haloband.workers.gauge import Gauge
-from haloband.workers.resume.key import product_version
 
 GROUPS = {"halos": 2, "pulse": 1}
 """Threads apart from those of leases, so that a busy actor still answers."""

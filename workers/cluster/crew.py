@@ -18,9 +18,14 @@ from ray import cloudpickle
 from haloband.planner.errors import ClusterError, HalobandError, RefusedError
 from haloband.workers.cluster import deadlines
 from haloband.workers.cluster.pool import Actor, Pool
-from haloband.workers.cluster.work import INLINE_BYTES, Hello, Work, storage_settings
+from haloband.workers.cluster.work import (
+    INLINE_BYTES,
+    Hello,
+    Work,
+    product_version,
+    storage_settings,
+)
 from haloband.workers.cpu.unit import host_unit
-from haloband.workers.resume.key import product_version
 
 TICK = 0.1
 """Seconds between looks at deadlines and for cancellation."""

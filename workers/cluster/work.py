@@ -1,6 +1,8 @@
 """What the driver and an actor send each other."""
 
+import functools
 import os
+from importlib.metadata import version
 from typing import Any, NamedTuple, Protocol
 
 from haloband.planner.errors import HalobandError, JobError
@@ -66,6 +68,11 @@ class Outcome(NamedTuple):
     seconds: float
     error: HalobandError | None
     """What stopped the next item."""
+
+
+@functools.cache
+def product_version() -> str:
+    return version("haloband")
 
 
 def storage_settings() -> dict[str, str]:

@@ -12,6 +12,7 @@ from PIL import JpegImagePlugin
 
 from haloband.planner.image import Array
 from haloband.planner.options import Options
+from haloband.workers.formats.gdal.names import SideFiles
 from haloband.workers.formats.photos import PhotoTarget, open_photo, with_sides
 from haloband.workers.formats.places import Blob, Place
 from haloband.workers.formats.stored import Index, Stored
@@ -22,7 +23,7 @@ QUALITY = 95
 IMAGE_END, ZLIB_START = b"\xff\xd9", b"\x78"
 
 
-def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
+def open_image(place: Place, options: Options, stack: ExitStack, beside: SideFiles) -> Stored:
     blob = stack.enter_context(closing(place.open()))
     photo = JpegImagePlugin.JpegImageFile(blob.stream)
 
@@ -34,7 +35,7 @@ def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
     # Pillow's own pixels, the blocks that it exports, and those joined.
     mask = _appended_mask(blob, stored.shape)
     stored = replace(stored, codec="jpeg", copies=3.4, mask=mask, revision=int(bool(mask)))
-    return with_sides(stored, place, options, stack)
+    return with_sides(stored, place, options, stack, beside)
 
 
 def _appended_mask(blob: Blob, shape: tuple[int, ...]) -> Callable[[Index], Array] | None:

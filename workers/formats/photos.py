@@ -12,7 +12,7 @@ from PIL import Image as Pillow
 
 from haloband.planner.image import Array
 from haloband.planner.options import Options
-from haloband.workers.formats.gdal.names import side_files
+from haloband.workers.formats.gdal.names import SideFiles, side_files
 from haloband.workers.formats.gdal.sides import Sides
 from haloband.workers.formats.meaning import Meaning
 from haloband.workers.formats.places import Blob, Place, sync
@@ -60,9 +60,11 @@ def open_photo(
     )
 
 
-def with_sides(stored: Stored, place: Place, options: Options, stack: ExitStack) -> Stored:
+def with_sides(
+    stored: Stored, place: Place, options: Options, stack: ExitStack, beside: SideFiles
+) -> Stored:
     """`stored` with what its side files say."""
-    sides, axes = Sides(side_files(place)), stored.axes or ""
+    sides, axes = Sides(beside), stored.axes or ""
     items, geo = sides.notes.items, sides.placed(None)
     channels = math.prod(stored.shape[2:])
     meaning = replace(stored.meaning, geo=geo, placed_beside=place.address if geo else None)

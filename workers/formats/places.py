@@ -7,6 +7,7 @@ import shutil
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, ClassVar, NamedTuple
@@ -118,6 +119,13 @@ class Place(ABC):
     @abstractmethod
     def open(self) -> Blob: ...
 
+    def contents(self) -> bytes:
+        """Of a small file; nothing if there is none."""
+        if not self.is_file():
+            return b""
+        with closing(self.open()) as blob:
+            return blob.stream.read()
+
     @abstractmethod
     def zarr_store(self, *, read_only: bool) -> Any: ...
 
@@ -223,7 +231,7 @@ class LocalPlace(Place):
 
     @property
     def name(self) -> str:
-        return Path(str(self)).name or self.path.name
+        return Path(self.given).name or self.path.name if self.given else self.path.name
 
     def __truediv__(self, name: str) -> "LocalPlace":
         return LocalPlace(self.path / name)

@@ -16,6 +16,7 @@ from PIL import PngImagePlugin
 
 from haloband.planner.image import Array
 from haloband.planner.options import Options
+from haloband.workers.formats.gdal.names import SideFiles
 from haloband.workers.formats.photos import PhotoTarget, open_photo, with_sides
 from haloband.workers.formats.places import Blob, Place
 from haloband.workers.formats.stored import Stored
@@ -32,7 +33,7 @@ INCH = 0.0254
 logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
 
 
-def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
+def open_image(place: Place, options: Options, stack: ExitStack, beside: SideFiles) -> Stored:
     blob = stack.enter_context(closing(place.open()))
     photo = PngImagePlugin.PngImageFile(blob.stream)
     if photo.n_frames > 1:
@@ -42,7 +43,7 @@ def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
     if b"IEND" not in blob.stream.read():
         raise ValueError("it has no end marker, so it is truncated or corrupt")
     if kind == PALETTE:
-        return with_sides(_indexed(blob, photo), place, options, stack)
+        return with_sides(_indexed(blob, photo), place, options, stack, beside)
     key = photo.info.get("transparency")
     # The decoder adds alpha for a transparent value. In grey, that value is the file's nodata.
     keyed = key is not None and kind == GRAY
@@ -56,7 +57,7 @@ def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
     stored = open_photo(blob, photo, "rgb" if channels > 2 else "gray", channels, dtype, decode)
     nodata = min(key, 2**depth - 1) if keyed and key is not None else None
     stored = replace(stored, codec="deflate", nodata=nodata, copies=1 + 2 * keyed)
-    stored = with_sides(stored, place, options, stack)
+    stored = with_sides(stored, place, options, stack, beside)
     # The decoder also stretches greys of under 8 bits to 255.
     stretch = max(255 // (2**depth - 1), 1)
     return replace(stored, nodata=stored.nodata and stored.nodata * stretch)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from haloband.planner.options import Options
 from haloband.workers.formats import buffers, table
 from haloband.workers.formats.carry import WASTE, Carry
 from haloband.workers.formats.faults import explained
+from haloband.workers.formats.gdal.names import SideFiles
 from haloband.workers.formats.meaning import Meaning
 from haloband.workers.formats.places import LocalPlace, Place
 from haloband.workers.formats.samples import NAN, interpret
@@ -46,6 +47,8 @@ class StoredSource:
     others: bool = False
     """Whether the file holds other images too, overviews aside."""
     revision: int = 0
+    sides: SideFiles = field(default_factory=dict)
+    """Found once, so that every reader and the job's key go by the same ones."""
 
     def dtype_for(self, option: str | None) -> str | None:
         """The `dtype` option, as `make_recipe` should take it for this source."""
@@ -86,18 +89,22 @@ def open_source(place: Place, options: Options, channels: int | None) -> StoredS
     """The image that `options` select. `channels` is what the pipeline's network takes, if any."""
     with explained(RefusedError, "read", place), ExitStack() as stack:
         name = table.identify(place)
-        stored = open_stored(name, place, options, stack)
-        opener = partial(_open_file, name, place, options, channels)
+        sides = table.FORMATS[name].side_files(place)
+        stored = open_stored(name, place, options, stack, sides)
+        opener = partial(_open_file, name, place, sides, options, channels)
         source = make_source(stored, options, channels, opener, str(place))
-        return replace(source, format=name, others=stored.others)
+        return replace(source, format=name, others=stored.others, sides=sides)
 
 
-def open_stored(name: str, place: Place, options: Options, stack: ExitStack) -> Stored:
+def open_stored(
+    name: str, place: Place, options: Options, stack: ExitStack, sides: SideFiles | None = None
+) -> Stored:
     """The image that `options` select in a file of format `name`, as it is stored."""
+    known = table.FORMATS[name]
     for selector in ("hdu", "series", "level"):
-        if getattr(options, selector) and selector not in table.FORMATS[name].selectors:
+        if getattr(options, selector) and selector not in known.selectors:
             raise ValueError(f"{selector} does not apply to {name} files: leave it out")
-    stored = table.FORMATS[name].open(place, options, stack)
+    stored = known.open(place, options, stack, known.side_files(place) if sides is None else sides)
     if max(stored.shape, default=0) > MAX_EXTENT or math.prod(stored.shape) > MAX_SAMPLES:
         raise ValueError(
             f"it claims shape {stored.shape}, past the limit of {MAX_EXTENT} along an axis "
@@ -109,9 +116,14 @@ def open_stored(name: str, place: Place, options: Options, stack: ExitStack) -> 
 
 
 def _open_file(
-    name: str, place: Place, options: Options, channels: int | None, stack: ExitStack
+    name: str,
+    place: Place,
+    sides: SideFiles,
+    options: Options,
+    channels: int | None,
+    stack: ExitStack,
 ) -> Stored:
-    return as_read(open_stored(name, place, options, stack), options, channels)
+    return as_read(open_stored(name, place, options, stack, sides), options, channels)
 
 
 def as_read(stored: Stored, options: Options, channels: int | None) -> Stored:

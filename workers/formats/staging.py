@@ -104,6 +104,7 @@ class Staging:
             self.folder.path.mkdir(mode=0o777, exist_ok=True)
 
     def publish(self) -> None:
+        self.recover()
         self._check_replaceable(JobError)
         target, result, replaces = self.target, self.result, self.target.exists()
         if replaces and isinstance(target, LocalPlace) and target.is_file() == result.is_file():
@@ -116,15 +117,29 @@ class Staging:
         self.discard()
 
     def _swap(self) -> None:
-        """No rename replaces a folder. The old one waits where `discard` cannot reach it."""
-        old = self.target.sibling(f"{self.folder.name}.{secrets.token_hex(4)}.old")
-        old.take(self.target)
+        """No rename replaces a folder. The old one waits where `discard` cannot remove it."""
+        self._old.take(self.target)
         try:
             self.target.take(self.result)
         except BaseException:
-            self.target.take(old)
+            if not self.target.exists():
+                self.target.take(self._old)
             raise
-        old.remove()
+        if not isinstance(self.target, LocalPlace):
+            self._old.remove()
+
+    @property
+    def _old(self) -> Place:
+        return self.target.sibling(f"{self.folder.name}.old")
+
+    def recover(self) -> None:
+        """Ends a swap that was cut short: the old target goes back, unless the new one is there."""
+        if isinstance(self.target, LocalPlace) and self._old.exists():
+            self.create()
+            # Never removed under its own name, so what has that name is whole.
+            spent = self.folder / f"replaced-{secrets.token_hex(4)}"
+            (spent if self.target.exists() else self.target).take(self._old)
 
     def discard(self) -> None:
+        self.recover()
         self.folder.remove()

@@ -1,14 +1,13 @@
 """The formats. Each loads when first used."""
 
 import importlib
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from haloband.planner.errors import RefusedError
 from haloband.planner.options import Options
-from haloband.workers.formats.gdal.names import Side, side_files
+from haloband.workers.formats.gdal.names import SideFiles, side_files
 from haloband.workers.formats.places import Place, missing_extra
 from haloband.workers.formats.stored import Stored
 from haloband.workers.formats.target import FileTarget, Request
@@ -26,7 +25,7 @@ class Format:
     extra: str = ""
     integers_only: bool = False
     sides: bool = False
-    """Whether GDAL's side files are read."""
+    """Whether GDAL's side files are read. `open_image` then takes them last."""
 
     def _load(self) -> Any:
         try:
@@ -36,10 +35,12 @@ class Format:
                 raise missing_extra(self.extra, f"{self.module.upper()} files") from None
             raise
 
-    @property
-    def open(self) -> Callable[[Place, Options, ExitStack], Stored]:
-        opener: Callable[[Place, Options, ExitStack], Stored] = self._load().open_image
-        return opener
+    def side_files(self, place: Place) -> SideFiles:
+        return side_files(place) if self.sides else {}
+
+    def open(self, place: Place, options: Options, stack: ExitStack, sides: SideFiles) -> Stored:
+        stored: Stored = self._load().open_image(place, options, stack, *[sides] * self.sides)
+        return stored
 
     def target(self, request: Request) -> FileTarget:
         target: FileTarget = self._load().make_target(request)
@@ -67,6 +68,7 @@ FORMATS = {
     "png": Format("png", (".png",), (b"\x89PNG",), integers_only=True, sides=True),
     "jpeg": Format("jpeg", (".jpg", ".jpeg"), (b"\xff\xd8\xff",), integers_only=True, sides=True),
 }
+SUFFIXES = {suffix: name for name, known in FORMATS.items() for suffix in known.suffixes}
 ALIASES = {"tif": "tiff", "geotiff": "tiff", "jpg": "jpeg"}
 
 
@@ -76,11 +78,8 @@ def identify(place: Place) -> str:
         if place.is_folder():
             return "zarr"
         raise ValueError("it is not a regular file" if place.exists() else "there is no such file")
-    blob = place.open()
-    try:
+    with closing(place.open()) as blob:
         start = blob.stream.read(8)
-    finally:
-        blob.close()
     for name, known in FORMATS.items():
         if start.startswith(known.signatures):
             return name
@@ -90,8 +89,8 @@ def identify(place: Place) -> str:
     )
 
 
-def sides_read(place: Place) -> dict[Side, Place]:
-    """The side files that are read with the source at `place`."""
+def sides_read(place: Place) -> SideFiles:
+    """The side files that are read with the source at `place`; none if that is no image."""
     found = side_files(place)
     with suppress(ValueError):
         if found and FORMATS[identify(place)].sides:
@@ -103,14 +102,13 @@ def target_format(place: Place, options: Options) -> str:
     """The format that `options` name, or else the one whose suffix is the longest match."""
     name = options.format and ALIASES.get(options.format, options.format)
     if name is None:
-        suffixes = {suffix: name for name, known in FORMATS.items() for suffix in known.suffixes}
-        matches = [suffix for suffix in suffixes if place.name.lower().endswith(suffix)]
+        matches = list(filter(place.name.lower().endswith, SUFFIXES))
         if not matches:
             raise RefusedError(
                 f"cannot tell a format from the name {place.name!r}: "
                 "end it in .tif, .zarr, .npy, .fits, .png or .jpg, or set format"
             )
-        name = suffixes[max(matches, key=len)]
+        name = SUFFIXES[max(matches, key=len)]
     if name not in FORMATS:
         raise RefusedError(f"unknown format {name!r}: use one of {', '.join(FORMATS)}")
     for option in SHARDED:

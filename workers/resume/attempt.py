@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -23,7 +23,6 @@ from haloband.workers.resume.claims import BusyError, await_writers, claimed
 from haloband.workers.resume.journal import Entry, Journal, written
 from haloband.workers.resume.log import Log
 from haloband.workers.resume.recorder import Recorder
-from haloband.workers.resume.sides import with_sides
 
 VERSION = 1
 """Of the record. One of another version is ignored, and the job starts again."""
@@ -38,7 +37,7 @@ class Attempt:
 
     def __init__(self, source: Place, targets: Sequence[FileTarget], key: str) -> None:
         """`targets` are those of the result and of its overviews."""
-        self._source, self._targets, self._key = source, targets, with_sides(key, source)
+        self._source, self._targets, self._key = source, targets, key
         self._staging = staging = targets[0].staging
         self._is_local = isinstance(staging.folder, LocalPlace)
         self._fence = staging.path(MARK) if self._is_local else None
@@ -54,7 +53,8 @@ class Attempt:
             stack.enter_context(claimed(staging.claim, staging.target))
             if self._fence:
                 await_writers(self._fence, staging.target)
-            self._token = _contents(staging.folder / MARK)
+            staging.recover()
+            self._token = (staging.folder / MARK).contents()
             log = self._log()
             self._entries = log.read() if self._token else []
             receipts = (entry["receipt"] for _, entry in written(self._entries))
@@ -85,7 +85,7 @@ class Attempt:
         staging = self._staging
         self._recorder.stop(keep=bool(self._recorder.recorded))
         with explained(JobError, "write", staging.target):
-            if _contents(staging.folder / MARK) != self._token:
+            if (staging.folder / MARK).contents() != self._token:
                 raise JobError(
                     f"{str(staging.folder)!r} was removed while the job ran: run it again"
                 )
@@ -166,7 +166,7 @@ class Attempt:
         target, owner = self._staging.target, self._staging.folder.name.encode()
         sign = target.sibling(f".{target.name}.publishing")
         with explained(JobError, "write", target):
-            if not sign.create(owner) and _contents(sign) != owner:
+            if not sign.create(owner) and sign.contents() != owner:
                 raise JobError(
                     f"another job is publishing {str(target)!r}; if none is, remove {str(sign)!r}"
                 )
@@ -175,10 +175,3 @@ class Attempt:
         finally:
             with explained(JobError, "clean up after", target):
                 sign.remove()
-
-
-def _contents(place: Place) -> bytes:
-    if not place.is_file():
-        return b""
-    with closing(place.open()) as blob:
-        return blob.stream.read()

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -21,38 +20,38 @@ FOLDER = ".haloband"
 
 @dataclass(frozen=True)
 class Receipt:
-    """Says that `target`, exactly as it is now, is the result of the job with `key`."""
+    """Says that `target`, exactly as it is now, is the result of the job with some key."""
 
     target: Place
-    key: str
     place: Place
 
     @classmethod
-    def of(cls, target: Place, key: str, scratch: str | None) -> Self:
+    def of(cls, target: Place, scratch: str | None) -> Self:
         if scratch and isinstance(target, LocalPlace):
             folder: Place = LocalPlace(Path(scratch).expanduser().resolve() / FOLDER)
             name = target.address
         else:
             folder, name = target.sibling(FOLDER), Path(target.address).name
-        return cls(target, key, folder / hashlib.sha256(os.fsencode(name)).hexdigest()[:32])
+        return cls(target, folder / hashlib.sha256(os.fsencode(name)).hexdigest()[:32])
 
-    def holds(self) -> bool:
-        if not (self.target.exists() and self.place.is_file()):
-            return False
-        with closing(self.place.open()) as blob:
-            return blob.stream.read() == self._text(self.target)
+    def exists(self) -> bool:
+        return self.target.exists() and self.place.is_file()
 
-    def write(self, result: Place) -> None:
+    def holds(self, key: str) -> bool:
+        return self.place.contents() == _text(key, self.target)
+
+    def write(self, key: str, result: Place) -> None:
         """`result` is the target, or what is about to be renamed to it."""
         with explained(JobError, "write", self.place):
             if isinstance(self.place, LocalPlace):
                 self.place.path.parent.mkdir(exist_ok=True)
             self.place.remove()
-            self.place.create(self._text(result))
+            self.place.create(_text(key, result))
 
-    def _text(self, result: Place) -> bytes:
-        fields = {"version": VERSION, "key": self.key, "result": stamp_of(result, moved=True)}
-        return json.dumps(fields).encode()
+
+def _text(key: str, result: Place) -> bytes:
+    fields = {"version": VERSION, "key": key, "result": stamp_of(result, moved=True)}
+    return json.dumps(fields).encode()
 
 
 def clear_after(target: Place) -> None:

@@ -1,10 +1,8 @@
 """The key of a job: jobs with equal keys have equal results."""
 
-import functools
 import hashlib
 import pickle
-from collections.abc import Iterator, Mapping
-from importlib.metadata import version
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +14,7 @@ from haloband.workers.cpu.unit import host_unit
 from haloband.workers.devices import gpus
 from haloband.workers.formats.faults import explained
 from haloband.workers.formats.places import Place
+from haloband.workers.formats.source import StoredSource
 
 NO_EFFECT = {"cluster", "workers", "bands", "memory", "device_memory", "overwrite", "scratch"}
 """Options that never change a result. A new option is part of the key until it is listed here."""
@@ -23,12 +22,26 @@ BITS = "0.1.0"
 """The version since which results have had the same bits. Older parts would leave seams."""
 
 
-def job_key(source: Place, steps: str, options: Options) -> str:
+def job_key(place: Place, source: StoredSource, steps: str, options: Options) -> str:
     """Reads no pixels. `steps` is the `digest` of steps that hold the contents of their files."""
-    with explained(RefusedError, "read", source):
-        stamp = source.address, stamp_of(source)
+    with explained(RefusedError, "read", place):
+        stamp, said = (place.address, stamp_of(place)), _said_beside(source)
     unit = host_unit().name if options.device == "cpu" else sorted(set(gpus()))
-    return digest([BITS, unit, stamp, steps, options.model_dump_json(exclude=NO_EFFECT)])
+    key = digest([BITS, unit, stamp, steps, options.model_dump_json(exclude=NO_EFFECT)])
+    # A source with neither of these keeps the key that the first release gave it.
+    key = digest([key, source.revision]) if source.revision else key
+    return digest([key, *said]) if said else key
+
+
+def _said_beside(source: StoredSource) -> list[str]:
+    """What side files say, but for the statistics that viewers save in them."""
+    if not source.sides:
+        return []
+    from haloband.workers.formats.gdal.sides import Notes, Sides
+
+    said = [stamp_of(place) for side, place in source.sides.items() if side != "aux.xml"]
+    notes = Sides(source.sides).notes
+    return said if notes == Notes() else [*said, repr(notes)]
 
 
 def stamp_of(place: Place, *, moved: bool = False) -> str:
@@ -39,36 +52,32 @@ def stamp_of(place: Place, *, moved: bool = False) -> str:
     return f"{sum(map(int.from_bytes, hashes)):x}"
 
 
-@functools.cache
-def product_version() -> str:
-    return version("haloband")
-
-
 def digest(value: Any) -> str:
+    """Unlike a pickle's, it does not depend on which equal objects are one object."""
     found = hashlib.sha256()
-    for part in _parts(value):
+
+    def add(part: bytes | memoryview) -> None:
         found.update(len(part).to_bytes(8))
         found.update(part)
+
+    _walk(value, add)
     return found.hexdigest()
 
 
-def _parts(value: Any) -> Iterator[bytes | memoryview]:
-    """Unlike a pickle, these do not depend on which equal objects are one object."""
-    yield type(value).__name__.encode()
-    if isinstance(value, BaseModel):
-        yield from _parts([dict(value), value.__pydantic_private__])
-    elif isinstance(value, Mapping):
-        yield from _parts(list(value.items()))
+def _walk(value: Any, add: Callable[[bytes | memoryview], None]) -> None:
+    add(type(value).__name__.encode())
+    if isinstance(value, str | int | float | None):
+        add(ascii(value).encode())
     elif isinstance(value, list | tuple):
-        yield str(len(value)).encode()
+        add(str(len(value)).encode())
         for item in value:
-            yield from _parts(item)
+            _walk(item, add)
     elif isinstance(value, np.ndarray):
-        yield f"{value.dtype.str}{value.shape}".encode()
-        yield np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
-    elif isinstance(value, bytes):
-        yield value
-    elif isinstance(value, str | int | float | None):
-        yield ascii(value).encode()
+        add(f"{value.dtype.str}{value.shape}".encode())
+        add(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+    elif isinstance(value, BaseModel):
+        _walk([dict(value), value.__pydantic_private__], add)
+    elif isinstance(value, Mapping):
+        _walk(list(value.items()), add)
     else:
-        yield pickle.dumps(value)
+        add(value if isinstance(value, bytes) else pickle.dumps(value))

@@ -3,6 +3,7 @@
 import errno
 import os
 import struct
+import subprocess
 import sys
 import threading
 import zlib
@@ -277,6 +278,30 @@ def test_a_failed_swap_puts_the_old_store_back(source, tmp_path, monkeypatch):
     monkeypatch.setattr(staging.LocalPlace, "take", failing)
     arguments = (source, tmp_path / "out.zarr", COPY)
     assert_fails(hb.JobError, "Input/output", tmp_path, *arguments, overwrite=True)
+
+
+@pytest.mark.parametrize("moves", [1, 2, 3])
+def test_a_kill_while_a_store_is_replaced_is_put_right_by_the_next_job(moves, source, tmp_path):
+    """The old store is moved aside, the new one in, and the old one away to be removed."""
+    store = tmp_path / "out.zarr"
+    hb.run(source, store, COPY)
+    script = """
+import os, sys, haloband as hb
+from haloband.workers.formats.places import LocalPlace
+take, left = LocalPlace.take, list(range(int(sys.argv[1])))
+LocalPlace.take = lambda *both: take(*both) or left.pop() or os._exit(9)
+hb.run("in.npy", "out.zarr", ["scale:factor=0"], overwrite=True)
+"""
+    assert subprocess.run([sys.executable, "-c", script, str(moves)], cwd=tmp_path).returncode == 9
+    assert store.exists() == (moves > 1)
+
+    def fail(_):
+        raise hb.JobError("stopped")
+
+    with pytest.raises(hb.JobError, match="stopped"):
+        hb.run(source, store, BLUR, overwrite=True, progress=fail)
+    assert names_in(tmp_path) == ["in.npy", "out.zarr"]
+    np.testing.assert_array_equal(zarr.open_array(store)[...], ARRAY * (moves == 1))
 
 
 @pytest.mark.parametrize("name", TARGETS)

@@ -1,5 +1,6 @@
 """The names of an image's side files."""
 
+from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Literal
 
@@ -7,13 +8,15 @@ from haloband.workers.formats.places import Place
 
 Side = Literal["aux.xml", "msk", "wld", "prj", "rpb"]
 """GDAL's notes, a mask, a world file and its reference system, and a sensor model."""
+SideFiles = Mapping[Side, Place]
 PRIVATE = (".aux.xml", ".ovr", ".msk", ".msk.ovr")
 """These follow an image's whole name, so they describe no other image."""
 
 
 def side_names(image: str) -> dict[Side, list[str]]:
     """What each side file of an image may be called, most preferred first."""
-    stem, ending = PurePosixPath(image).stem, PurePosixPath(image).suffix[1:].lower()
+    path = PurePosixPath(image)
+    stem, ending = path.stem, path.suffix[1:].lower()
     worlds = [f".{ending[0]}{ending[-1]}w", f".{ending}w"] if len(ending) > 1 else []
 
     def either_case(*endings: str) -> list[str]:

@@ -5,14 +5,14 @@ As in GDAL, `.aux.xml` comes before an image's own tags, and they come before a 
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 from xml.etree import ElementTree
 
 from haloband.workers.formats.gdal.items import Items, parse_number
-from haloband.workers.formats.gdal.names import Side
+from haloband.workers.formats.gdal.names import Side, SideFiles
 from haloband.workers.formats.geo import Affine, Geo, from_geotransform
 from haloband.workers.formats.places import Place
 from haloband.workers.formats.stored import Stored
@@ -49,7 +49,7 @@ class Notes:
 
 
 class Sides:
-    def __init__(self, files: Mapping[Side, Place]) -> None:
+    def __init__(self, files: SideFiles) -> None:
         self.files = files
         self.notes = self._parsed("aux.xml", _notes) or Notes()
 

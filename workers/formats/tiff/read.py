@@ -11,7 +11,7 @@ from haloband.planner.image import Array
 from haloband.planner.options import Options
 from haloband.planner.signal import Grid
 from haloband.workers.formats.gdal.items import Items
-from haloband.workers.formats.gdal.names import side_files
+from haloband.workers.formats.gdal.names import SideFiles
 from haloband.workers.formats.gdal.sides import Sides
 from haloband.workers.formats.meaning import Meaning
 from haloband.workers.formats.places import Blob, Place
@@ -23,7 +23,7 @@ from haloband.workers.formats.tiff.segments import JPEG_CODECS
 from haloband.workers.formats.tiff.series import axes_of, open_file, open_series
 
 
-def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
+def open_image(place: Place, options: Options, stack: ExitStack, beside: SideFiles) -> Stored:
     blob = stack.enter_context(closing(place.open()))
     with watching_for_damage():
         file = open_file(blob, place.name, stack)
@@ -38,7 +38,7 @@ def open_image(place: Place, options: Options, stack: ExitStack) -> Stored:
         number = choose("series", options.series, [series.name for series in images])
         series = images[number]
         level = choose("level", options.level, [""] * len(series.levels))
-        chosen, sides = series.levels[level], Sides({} if number else side_files(place))
+        chosen, sides = series.levels[level], Sides({} if number else beside)
         items = tags.read_items(series.keyframe) | sides.notes.items
         meaning = tags.read_meaning(series.keyframe)
         meaning = replace(meaning, geo=sides.placed(meaning.geo))
