@@ -60,7 +60,8 @@ class Library:
 def _tifffile_write(path, image, codec="deflate", pyramid=False, tile=(256, 256)):
     settings = {"maxworkers": THREADS, "tile": tile}
     if image.shape[-1] > 4:
-        settings["photometric"] = "minisblack"
+        planes = "separate" if tile and image.ndim == 3 else None
+        settings |= {"photometric": "minisblack", "planarconfig": planes}
     if codec != "none":
         level = None if codec == "lzw" else {"level": 1}
         settings |= {"compression": codec, "compressionargs": level, "predictor": True}
@@ -136,7 +137,7 @@ def vips(source, target, codec="deflate", pyramid=False):
     predictor = "float" if image.format == "float" else "horizontal"
     settings = {
         "tif": {"compression": codec, "level": 2, "predictor": predictor, **tiles},
-        "png": {"compression": 1, "filter": "sub"},
+        "png": {"compression": 2, "filter": "up"},
         "jpg": {"Q": 95, "subsample_mode": "off"},
     }
     blurred.write_to_file(target, **settings[target.rpartition(".")[2]])

@@ -69,6 +69,14 @@ def test_other_bands_workers_and_executors_take_up_the_work(suffix, image, embed
     assert_same_bits(read(target), BLUR(image))
 
 
+@pytest.mark.parametrize("name", ["png", "jpg", "fits.fz"])
+def test_a_format_that_is_encoded_last_resumes(name, image, tmp_path):
+    hb.run("in.npy", f"whole.{name}", BLUR, dtype="uint8")
+    interrupt("in.npy", f"out.{name}", dtype="uint8")
+    assert hb.run("in.npy", f"out.{name}", BLUR, dtype="uint8", **ONE).rows_resumed == HALF
+    assert (tmp_path / f"out.{name}").read_bytes() == (tmp_path / f"whole.{name}").read_bytes()
+
+
 @pytest.mark.parametrize("at", [0.4, 0.9, 1])
 def test_a_pyramid_resumes_in_any_level(at, image, tmp_path):
     hb.run("in.npy", "whole.tif", BLUR, format="cog", chunks=32)

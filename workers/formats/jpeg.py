@@ -1,13 +1,15 @@
-"""JPEG, through Pillow, which unlike imagecodecs reports a truncated file."""
+"""JPEG. Pillow decodes it, since imagecodecs would not report a truncated file."""
 
+import functools
+import struct
 import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import IO, Any, ClassVar
 
+import imagecodecs
 import numpy as np
-from PIL import Image as Pillow
 from PIL import JpegImagePlugin
 
 from haloband.planner.image import Array
@@ -15,12 +17,17 @@ from haloband.planner.options import Options
 from haloband.workers.formats.gdal.names import SideFiles
 from haloband.workers.formats.photos import PhotoTarget, open_photo, with_sides
 from haloband.workers.formats.places import Blob, Place
+from haloband.workers.formats.raw import BLOCK_BYTES
 from haloband.workers.formats.stored import Index, Stored
 from haloband.workers.formats.target import Request
 
 MODES = {"L": ("gray", 1), "RGB": ("rgb", 3), "CMYK": ("cmyk", 4)}
 QUALITY = 95
-IMAGE_END, ZLIB_START = b"\xff\xd9", b"\x78"
+IMAGE_START, IMAGE_END, ZLIB_START = b"\xff\xd8", b"\xff\xd9", b"\x78"
+FRAME, RESTART, SCAN, INTERVAL, JFIF, ICC = 0xC0, 0xD0, 0xDA, 0xDD, 0xE0, 0xE2
+SQUARE = 8
+"""Pixels are coded in squares of this side."""
+PROFILE_PART = 65519
 
 
 def open_image(place: Place, options: Options, stack: ExitStack, beside: SideFiles) -> Stored:
@@ -43,13 +50,19 @@ def _appended_mask(blob: Blob, shape: tuple[int, ...]) -> Callable[[Index], Arra
     end = int.from_bytes(next(blob.read([(blob.size - 4, 4)])), "little")
     if not 2 < end < blob.size - 4 or next(blob.read([(end - 2, 3)])) != IMAGE_END + ZLIB_START:
         return None
-    count = shape[0] * shape[1]
+    height, width = shape[:2]
+
+    @functools.cache
+    def bits() -> Array:
+        packed = next(blob.read([(end, blob.size - 4 - end)]))
+        size = -(-height * width // 8)
+        return np.frombuffer(zlib.decompressobj().decompress(packed, size), np.uint8)
 
     def missing(index: Index) -> Array:
-        packed = next(blob.read([(end, blob.size - 4 - end)]))
-        bits = np.frombuffer(zlib.decompressobj().decompress(packed, -(-count // 8)), np.uint8)
-        valid = np.unpackbits(bits, bitorder="little")[:count]
-        holes: Array = valid.reshape(*shape[:2], *[1] * len(shape[2:]))[index[:2]] == 0
+        start, stop = index[0].start * width, index[0].stop * width
+        valid = np.unpackbits(bits()[start // 8 : -(-stop // 8)], bitorder="little")
+        rows = valid[start % 8 :][: stop - start].reshape(-1, width, *[1] * len(shape[2:]))
+        holes: Array = rows[:, index[1]] == 0
         return holes
 
     return missing
@@ -57,26 +70,67 @@ def _appended_mask(blob: Blob, shape: tuple[int, ...]) -> Callable[[Index], Arra
 
 class JpegTarget(PhotoTarget):
     largest: ClassVar[int] = 65500
-    copies: ClassVar[float] = 2.5
 
     def __init__(self, request: Request) -> None:
         super().__init__(request, list(MODES.values()))
         request.require_dtype(["uint8", "bool"])
         codec, quality = request.codec({"jpeg": range(1, 101), "none": range(0)})
         self._quality = 100 if codec == "none" else quality or QUALITY
+        self._rows = SQUARE * max(BLOCK_BYTES // (SQUARE * self.row_bytes), 1)
+        block = min(self._rows, request.image.height) * self.row_bytes
+        self.storage = replace(self.storage, resident=8 * block)
 
     def encode(self, pixels: Array) -> Array:
         return pixels * np.uint8(255) if pixels.dtype == bool else pixels
 
-    def save(self, pixels: Array, file: IO[bytes]) -> None:
+    def save(self, draft: Stored, file: IO[bytes]) -> None:
+        """Each block of rows is encoded alone, and becomes one restart interval of the whole."""
+        image = self.request.image
+        space = {1: "GRAYSCALE", 3: "RGB", 4: "CMYK"}[image.channels]
+        settings: Any = {"level": self._quality, "subsampling": "444", "optimize": False}
+        settings |= {"outcolorspace": space} if space == "CMYK" else {}
+
+        def encode(index: Index) -> tuple[dict[int, list[bytes]], bytes]:
+            pixels = draft.read(index).view(np.uint8)
+            # Adobe's way, which every reader expects, is to store inks inverted.
+            pixels = ~pixels if space == "CMYK" else pixels
+            return _parsed(bytes(imagecodecs.jpeg8_encode(pixels, colorspace=space, **settings)))
+
+        for number, (segments, scan) in enumerate(self.encoded(encode, self._rows)):
+            restart = bytes([0xFF, RESTART + (number - 1) % 8])
+            file.write(restart if number else self._header(segments))
+            file.write(scan)
+        file.write(IMAGE_END)
+
+    def _header(self, segments: dict[int, list[bytes]]) -> bytes:
+        """That of the first block, made to describe the whole image."""
         image, meaning = self.request.image, self.request.meaning
-        mode = next(name for name, (_, count) in MODES.items() if count == image.channels)
-        size = (image.width, image.height)
-        photo = Pillow.frombuffer(mode, size, pixels.view(np.uint8), "raw", mode, 0, 1)
-        extras: dict[str, Any] = {"icc_profile": meaning.profile}
-        if meaning.dpi and max(meaning.dpi) < 1 << 16:
-            extras["dpi"] = meaning.dpi[::-1]
-        photo.save(file, "jpeg", quality=self._quality, subsampling=0, **extras)
+        (frame,), own = segments[FRAME], {JFIF: segments.pop(JFIF, [])}
+        segments[FRAME] = [frame[:1] + image.height.to_bytes(2) + frame[3:]]
+        if meaning.dpi and max(map(round, meaning.dpi)) < 1 << 16:
+            down, across = (max(round(dpi), 1) for dpi in meaning.dpi)
+            own[JFIF] = [struct.pack(">5s3B2H2x", b"JFIF", 1, 1, 1, across, down)]
+        profile = meaning.profile or b""
+        parts = [profile[at : at + PROFILE_PART] for at in range(0, len(profile), PROFILE_PART)]
+        own[ICC] = [b"ICC_PROFILE\0%c%c%b" % (n, len(parts), p) for n, p in enumerate(parts, 1)]
+        interval = self._rows // SQUARE * -(-image.width // SQUARE)
+        last = {INTERVAL: [interval.to_bytes(2)], SCAN: segments.pop(SCAN)}
+        return IMAGE_START + b"".join(
+            struct.pack(">BBH", 0xFF, kind, len(content) + 2) + content
+            for kind, contents in (own | segments | last).items()
+            for content in contents
+        )
+
+
+def _parsed(data: bytes) -> tuple[dict[int, list[bytes]], bytes]:
+    """The segments of a baseline image, by marker, and its coded samples."""
+    segments: dict[int, list[bytes]] = {}
+    at = len(IMAGE_START)
+    while SCAN not in segments:
+        _, kind, size = struct.unpack_from(">BBH", data, at)
+        segments.setdefault(kind, []).append(data[at + 4 : at + 2 + size])
+        at += 2 + size
+    return segments, data[at : -len(IMAGE_END)]
 
 
 make_target = JpegTarget

@@ -1,11 +1,10 @@
-"""What PNG and JPEG share: one frame, decoded and encoded whole."""
+"""What PNG and JPEG share: one frame, decoded whole and encoded last."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import IO, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from PIL import Image as Pillow
@@ -15,7 +14,7 @@ from haloband.planner.options import Options
 from haloband.workers.formats.gdal.names import SideFiles, side_files
 from haloband.workers.formats.gdal.sides import Sides
 from haloband.workers.formats.meaning import Meaning
-from haloband.workers.formats.places import Blob, Place, sync
+from haloband.workers.formats.places import Blob, Place
 from haloband.workers.formats.raw import RawTarget
 from haloband.workers.formats.stored import Stored
 from haloband.workers.formats.target import Request
@@ -84,8 +83,7 @@ class PhotoTarget(RawTarget):
     """Strips gather uncompressed, and are encoded when the last has come."""
 
     largest: ClassVar[int]
-    copies: ClassVar[float]
-    """Peak memory of `save` over the bytes of the image."""
+    is_draft = True
 
     def __init__(self, request: Request, colors: Collection[tuple[str, int]]) -> None:
         super().__init__(request)
@@ -113,15 +111,4 @@ class PhotoTarget(RawTarget):
                     "the image would lose its place on the ground; write elsewhere, or TIFF"
                 )
         self.axes = "YXC" if image.channels > 1 else "YX"
-        self.storage = replace(self.storage, resident=math.ceil(self.copies * image.nbytes))
-
-    @abstractmethod
-    def save(self, pixels: Array, file: IO[bytes]) -> None: ...
-
-    def finish(self) -> None:
-        path = self.staging.path()
-        pixels = np.fromfile(path, self.request.image.dtype).reshape(self.shape())
-        with self.staging.path("encoded").open("wb") as file:
-            self.save(pixels, file)
-        sync([self.staging.path("encoded")])
-        self.staging.path("encoded").replace(path)
+        self.row_bytes = image.nbytes // image.height

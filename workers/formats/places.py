@@ -17,6 +17,8 @@ from haloband.planner.errors import RefusedError
 Location = str | os.PathLike[str]
 Extent = tuple[int, int]
 """An offset and a count of bytes."""
+SMALL_READ = 16, 128 << 10
+"""Each read from a disk lets another thread cut in, so thin strips are read together."""
 
 
 class Stamp(NamedTuple):
@@ -29,6 +31,19 @@ class Stamp(NamedTuple):
     """When it was modified, or its ETag."""
     touched: int = 0
     """Unlike `version`, this cannot be set back."""
+
+
+def together(extents: Iterable[Extent], gap: int, most: int) -> list[list[Extent]]:
+    """Runs of extents that one read of up to `most` bytes can fetch, passing gaps up to `gap`."""
+    runs: list[list[Extent]] = []
+    end = 0
+    for offset, size in extents:
+        if runs and 0 <= offset - end <= gap and offset + size - runs[-1][0][0] <= most:
+            runs[-1].append((offset, size))
+        else:
+            runs.append([(offset, size)])
+        end = offset + size
+    return runs
 
 
 class Blob(ABC):
@@ -199,13 +214,14 @@ class LocalBlob(Blob):
         self.size = os.fstat(self._descriptor).st_size
 
     def read(self, extents: Sequence[Extent]) -> Iterator[bytes]:
-        for offset, size in extents:
-            data = os.pread(self._descriptor, size, offset)
+        for run in together(extents, *SMALL_READ):
+            start, size = run[0][0], sum(run[-1]) - run[0][0]
+            data = os.pread(self._descriptor, size, start)
             if len(data) < size:
                 whole = io.BytesIO(bytes(size))
-                self.fill(whole.getbuffer(), [offset])
+                self.fill(whole.getbuffer(), [start])
                 data = whole.getvalue()
-            yield data
+            yield from (data[offset - start : offset - start + count] for offset, count in run)
 
     def fill(self, out: memoryview, offsets: Sequence[int]) -> None:
         size, done = len(out) // len(offsets), 0

@@ -1,17 +1,15 @@
 """PNG. Pillow reads the header; it would narrow 16-bit colour, so imagecodecs has the pixels."""
 
-import io
 import logging
 import os
 import struct
 import zlib
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import IO, ClassVar
+from typing import IO, ClassVar, cast
 
 import imagecodecs
 import numpy as np
-from PIL import Image as Pillow
 from PIL import PngImagePlugin
 
 from haloband.planner.image import Array
@@ -19,12 +17,15 @@ from haloband.planner.options import Options
 from haloband.workers.formats.gdal.names import SideFiles
 from haloband.workers.formats.photos import PhotoTarget, open_photo, with_sides
 from haloband.workers.formats.places import Blob, Place
-from haloband.workers.formats.stored import Stored
+from haloband.workers.formats.raw import BLOCK_BYTES
+from haloband.workers.formats.stored import Index, Stored
 from haloband.workers.formats.target import Request
 
-HEADER_END = 33
-"""The signature and the IHDR chunk, whose bit depth and colour type start at `DEPTH`."""
+SIGNATURE = b"\x89PNG\r\n\x1a\n"
 DEPTH = 24
+"""Where the bit depth and the colour type are."""
+MINUS_ROW_ABOVE = 2
+"""The filter that PNG calls Up."""
 GRAY, RGB, PALETTE = 0, 2, 3
 CHANNELS = {GRAY: 1, RGB: 3, 4: 2, 6: 4}
 INCH = 0.0254
@@ -91,13 +92,15 @@ def _indexed(blob: Blob, photo: PngImagePlugin.PngImageFile) -> Stored:
 
 class PngTarget(PhotoTarget):
     largest: ClassVar[int] = 1_000_000
-    copies: ClassVar[float] = 3.2
 
     def __init__(self, request: Request) -> None:
         super().__init__(request, [("gray", 1), ("gray", 2), ("rgb", 3), ("rgb", 4)])
         request.require_dtype(["uint8", "uint16", *["bool"] * (request.image.channels == 1)])
         codec, level = request.codec({"deflate": range(1, 10), "none": range(0)})
-        self._level = 0 if codec == "none" else level or 2
+        self._level = 0 if codec == "none" else level or 1
+        # The filtered rows, and as much again for what they deflate to.
+        resident = 2 * request.image.height * (self.row_bytes + 1) + 8 * BLOCK_BYTES
+        self.storage = replace(self.storage, resident=resident + resident // 50)
 
     def encode(self, pixels: Array) -> Array:
         """PNG's colours are never premultiplied, and with alpha it has no transparent value."""
@@ -113,17 +116,28 @@ class PngTarget(PhotoTarget):
                 row[:] = np.minimum(np.rint(row * (most / np.maximum(opacity, 1))), most)
         return pixels
 
-    def save(self, pixels: Array, file: IO[bytes]) -> None:
-        if pixels.dtype == bool:
-            bits = io.BytesIO()
-            Pillow.fromarray(pixels).save(bits, "png", compress_level=self._level)
-            data = bits.getbuffer()
-        else:
-            data = memoryview(imagecodecs.png_encode(pixels, level=self._level))
-        file.write(data[:HEADER_END])
-        for name, content in self._chunks().items():
-            PngImagePlugin.putchunk(file, name, content)
-        file.write(data[HEADER_END:])
+    def save(self, draft: Stored, file: IO[bytes]) -> None:
+        """libpng tries five filters on each row and deflates slowly, for a file no smaller."""
+        image = self.request.image
+        depth = 1 if image.dtype == bool else 8 * image.dtype.itemsize
+        lines = np.empty((image.height, 1 + -(-image.width * image.channels * depth // 8)), "u1")
+        lines[:, 0] = MINUS_ROW_ABOVE
+
+        def fill(index: Index) -> None:
+            top, bottom = index[0].start, index[0].stop
+            rows = _packed(draft.read((slice(max(top - 1, 0), bottom), *index[1:])))
+            np.subtract(rows[1:], rows[:-1], out=lines[top or 1 : bottom, 1:])
+            if not top:
+                lines[0, 1:] = rows[0]
+
+        list(self.encoded(fill, max(BLOCK_BYTES // self.row_bytes, 1)))
+        data = memoryview(imagecodecs.deflate_encode(cast(bytes, lines), level=self._level))
+        kind = next(kind for kind, count in CHANNELS.items() if count == image.channels)
+        header = struct.pack(">IIBB3x", image.width, image.height, depth, kind)
+        pieces = ((b"IDAT", data[at : at + BLOCK_BYTES]) for at in range(0, len(data), BLOCK_BYTES))
+        file.write(SIGNATURE)
+        for name, content in ((b"IHDR", header), *self._chunks().items(), *pieces, (b"IEND", b"")):
+            PngImagePlugin.putchunk(file, name, bytes(content))
 
     def _chunks(self) -> dict[bytes, bytes]:
         image, meaning, chunks = self.request.image, self.request.meaning, {}
@@ -135,6 +149,14 @@ class PngTarget(PhotoTarget):
         if image.nodata is not None and image.channels in (1, 3):
             chunks[b"tRNS"] = struct.pack(">H", int(image.nodata)) * image.channels
         return chunks
+
+
+def _packed(pixels: Array) -> Array:
+    """The bytes of each row."""
+    rows = pixels.reshape(len(pixels), -1)
+    if rows.dtype == bool:
+        return np.packbits(rows, axis=1)
+    return rows.astype(rows.dtype.newbyteorder(">"), copy=False).view(np.uint8)
 
 
 make_target = PngTarget

@@ -5,18 +5,26 @@ Memory maps would count towards the process's size, and a full disk would end it
 
 import math
 import os
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
 from haloband.planner.image import Array, Storage
+from haloband.workers.cores import usable_cores
 from haloband.workers.formats import buffers
-from haloband.workers.formats.places import Blob
-from haloband.workers.formats.stored import Index, Stored, shape_of
+from haloband.workers.formats.places import Blob, LocalBlob, sync
+from haloband.workers.formats.stored import Index, Stored, cells, shape_of
 from haloband.workers.formats.target import BUFFER_COPIES, FileTarget, Request, Sink
 
+T = TypeVar("T")
+
+BLOCK_BYTES = 512 << 10
+"""A draft is encoded in blocks of about this size."""
 SHORT_RUN = 1024
 """Last axes of up to this many bytes are read whole, which is faster than picking from them."""
 WRITE_RATE = 1.5e9
@@ -80,11 +88,10 @@ class OpenFile(Sink):
 
 
 class RawSink(OpenFile):
-    def __init__(
-        self, path: Path, start: int, shape: tuple[int, ...], encode: Callable[[Array], Array]
-    ) -> None:
-        super().__init__(path)
-        self._start, self._shape, self._encode = start, shape, encode
+    def __init__(self, target: "RawTarget") -> None:
+        super().__init__(target.staging.path())
+        self._start, self._shape, self._encode = len(target.header), target.shape(), target.encode
+        self._flushes = not target.is_draft
 
     def put(self, index: Index, pixels: Array) -> None:
         pixels = self._encode(pixels)
@@ -92,7 +99,7 @@ class RawSink(OpenFile):
         data, size = as_bytes(pixels), pixels.nbytes // len(offsets)
         for number, offset in enumerate(offsets):
             write_at(self.descriptor, data[number * size : (number + 1) * size], offset)
-            if size >= 1 << 20:
+            if self._flushes and size >= 1 << 20:
                 start_flush(self.descriptor, offset, size)
 
 
@@ -119,4 +126,37 @@ class RawTarget(FileTarget):
             file.truncate(size + -size % self.block)
 
     def sink(self) -> Sink:
-        return RawSink(self.staging.path(), len(self.header), self.shape(), self.encode)
+        return RawSink(self)
+
+    def save(self, draft: Stored, file: IO[bytes]) -> None:
+        """Writes the result from the parts of a draft, whose samples are as `encode` left them."""
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        if not self.is_draft:
+            return
+        path, encoded = self.staging.path(), self.staging.path("encoded")
+        with closing(LocalBlob(path)) as blob, encoded.open("wb") as file:
+            self.save(
+                open_raw(blob, len(self.header), self.shape(), self.request.image.dtype), file
+            )
+        buffers.release()
+        sync([encoded])
+        encoded.replace(path)
+
+    def encoded(self, encode: Callable[[Index], T], rows: int) -> Iterator[T]:
+        """`encode` of each block of up to `rows` rows of one frame, in order, on threads."""
+        shape, y = self.shape(), self.axes.index("Y")
+        whole = tuple(slice(0, length) for length in shape)
+        blocks = [part for _, _, part in cells(whole, (*[1] * y, rows, *shape[y + 1 :]))]
+        threads = min(self.request.options.workers or len(blocks), len(blocks), usable_cores())
+        if threads == 1:
+            yield from map(encode, blocks)
+            return
+        with ThreadPoolExecutor(threads, "haloband-encode") as pool:
+            coming: deque[Future[T]] = deque()
+            for block in blocks:
+                coming.append(pool.submit(encode, block))
+                if len(coming) > 2 * threads:
+                    yield coming.popleft().result()
+            yield from (each.result() for each in coming)

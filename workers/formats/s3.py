@@ -16,7 +16,7 @@ from obstore.exceptions import AlreadyExistsError, PermissionDeniedError
 from obstore.store import S3Store
 
 from haloband.planner.errors import RefusedError
-from haloband.workers.formats.places import Blob, Extent, LocalPlace, Place, Stamp
+from haloband.workers.formats.places import Blob, Extent, LocalPlace, Place, Stamp, together
 
 REQUEST_BYTES = 4 << 20
 """Reads are split into requests of about this size, which travel side by side."""
@@ -101,14 +101,7 @@ class BucketBlob(Blob):
         self.stream = io.BufferedReader(_Stream(self), 64 << 10)
 
     def read(self, extents: Sequence[Extent]) -> Iterator[bytes]:
-        requests: list[list[Extent]] = []
-        for offset, size in extents:
-            last = requests[-1] if requests else None
-            near = last and 0 <= offset - sum(last[-1]) <= GAP_BYTES
-            if last and near and offset + size - last[0][0] <= REQUEST_BYTES:
-                last.append((offset, size))
-            else:
-                requests.append([(offset, size)])
+        requests = together(extents, GAP_BYTES, REQUEST_BYTES)
         for first in range(0, len(requests), REQUESTS):
             for parts in self._pool.map(self._get, requests[first : first + REQUESTS]):
                 yield from parts

@@ -119,6 +119,8 @@ class FileTarget(ABC):
     """The image's axes in the file's order. Those of length one may be left out."""
     storage: Storage
     compressed = False
+    is_draft = False
+    """Whether `finish` encodes the parts into another file. Only a resume needs them synced."""
 
     def __init__(self, request: Request) -> None:
         self.request, options = request, request.options
@@ -206,6 +208,7 @@ class FileWriter:
     def __init__(self, target: FileTarget, sink: Sink) -> None:
         self._image, self._axes = target.levels[target.level], target.axes
         self._place, self._sink = target.request.place, sink
+        self._is_draft, self._unsynced = target.is_draft, False
 
     def buffer(self, box: Box) -> Array:
         spans = locate_box(self._image, box)
@@ -216,16 +219,20 @@ class FileWriter:
         spans = locate_box(self._image, box)
         index = tuple(spans[name] for name in self._axes)
         with explained(JobError, "write", self._place):
-            return self._sink.put(index, from_box(pixels, self._axes, spans))
+            receipt = self._sink.put(index, from_box(pixels, self._axes, spans))
+        self._unsynced = True
+        return receipt
 
     def sync(self) -> None:
         """Waits until every part written so far would survive a power cut."""
+        self._unsynced = False
         with explained(JobError, "write", self._place):
             self._sink.sync()
 
     def close(self) -> None:
         try:
-            self.sync()
+            if self._unsynced and not self._is_draft:
+                self.sync()
         finally:
             self._sink.close()
             buffers.release()

@@ -64,7 +64,8 @@ class Attempt:
         try:
             groundwork = [] if self._entries else self._begin()
             self._replay()
-            self._recorder = Recorder(log if self._entries else self._log(), groundwork)
+            log = log if self._entries else self._log()
+            self._recorder = Recorder(log, groundwork, is_draft=self._targets[0].is_draft)
         except BaseException:
             with self._stack, suppress(HalobandError):
                 if not self._entries:

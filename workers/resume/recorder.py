@@ -14,14 +14,16 @@ from haloband.workers.resume.log import Log
 
 INTERVAL = 0.05
 """Seconds between syncs. A shorter job makes none."""
+DRAFT_INTERVAL = 2.0
+"""For parts that would otherwise never have to reach the disk."""
 
 
 class Recorder:
     """Syncs on its own thread, so that no worker waits for the disk."""
 
-    def __init__(self, log: Log, groundwork: list[Path]) -> None:
+    def __init__(self, log: Log, groundwork: list[Path], *, is_draft: bool) -> None:
         """`groundwork` is what the first strips were written into."""
-        self._log, self._groundwork = log, groundwork
+        self._log, self._groundwork, self._is_draft = log, groundwork, is_draft
         self.added = self.recorded = self._synced = 0
         self._unsynced: deque[Any] = deque()
         self._durable: deque[Any] = deque()
@@ -44,12 +46,14 @@ class Recorder:
     @contextmanager
     def watching(self, writer: Any) -> Iterator[None]:
         """Entries added meanwhile wait until `writer` has synced."""
-        self._writer = writer
+        self._writer, spent = writer, False
         try:
             yield
+            # A whole draft is about to be replaced.
+            spent = self._is_draft
         finally:
             with self._syncing:
-                self._sync_writer()
+                self._unsynced.clear() if spent else self._sync_writer()
                 self._writer = None
 
     def stop(self, *, keep: bool) -> None:
@@ -62,7 +66,7 @@ class Recorder:
         self._raise_any_error()
 
     def _keep(self) -> None:
-        while not self._stop.wait(INTERVAL):
+        while not self._stop.wait(DRAFT_INTERVAL if self._is_draft else INTERVAL):
             self._is_long = True
             with self._syncing:
                 self._sync_writer()

@@ -5,6 +5,7 @@ import io
 import itertools
 import pickle
 import shutil
+import zlib
 
 import imagecodecs
 import numcodecs
@@ -20,6 +21,7 @@ from haloband.planner.image import Box
 from haloband.planner.options import parse_options
 from haloband.planner.ranges import Span
 from haloband.workers import runner
+from haloband.workers.formats import jpeg, png
 from haloband.workers.formats.places import locate
 from haloband.workers.formats.source import open_source
 from haloband.workers.formats.tiff import segments, write
@@ -97,6 +99,37 @@ def test_tiff_stacks(settings, tmp_path):
     assert_reads_as(tmp_path / "in.tif", array, "ZYX")
 
 
+@pytest.mark.parametrize("layout", [{"blockysize": 3}, {"tiled": True, "blockxsize": 48}])
+@pytest.mark.parametrize(
+    ("dtype", "predictor"), [("float32", 3), ("float64", 3), ("int16", 2), ("uint8", 2)]
+)
+@pytest.mark.parametrize(("interleave", "order"), [("pixel", "little"), ("band", "big")])
+def test_predictors_as_gdal_writes_and_reads_them(
+    interleave, order, dtype, predictor, layout, tmp_path, monkeypatch
+):
+    """Thin strips are decoded a few at a time, and the last few are fewer."""
+    monkeypatch.setattr(segments, "THIN_STRIPS", 4000)
+    planes, path = noise((3, 50, 70), dtype), tmp_path / "in.tif"
+    settings = {"predictor": predictor, "interleave": interleave, "endianness": order, **layout}
+    write_geotiff(path, planes, compress="deflate", **settings)
+    hb.run(path, tmp_path / "out.tif", COPY, dtype="same", chunks=(16, 32), bands=3)
+    with gdal(path) as given, gdal(tmp_path / "out.tif") as made:
+        np.testing.assert_array_equal(made.read(), given.read())
+
+
+def test_tiles_cut_short_at_the_edges_are_read_and_short_strips_are_not(tmp_path):
+    array = noise((40, 50))
+    corners = itertools.product((0, 32), (0, 32))
+    tiles = (zlib.compress(array[y : y + 32, x : x + 32].tobytes()) for y, x in corners)
+    settings = {"shape": array.shape, "dtype": "u1", "compression": "zlib"}
+    tifffile.imwrite(tmp_path / "tiles.tif", tiles, tile=(32, 32), **settings)
+    np.testing.assert_array_equal(as_read(tmp_path / "tiles.tif"), array)
+    strips = (zlib.compress(row[: 49 if y == 7 else 50]) for y, row in enumerate(array))
+    tifffile.imwrite(tmp_path / "strips.tif", strips, rowsperstrip=1, **settings)
+    with pytest.raises(hb.JobError, match="strip 7 is truncated"):
+        as_read(tmp_path / "strips.tif")
+
+
 @pytest.mark.parametrize("interleave", ["pixel", "band"])
 @pytest.mark.parametrize("holed", [0, 1, 2])
 def test_lerc_keeps_nan(holed, interleave, tmp_path):
@@ -164,6 +197,11 @@ def test_sparse_tiles_hold_nodata(tmp_path):
         {"compressors": [zarr.codecs.BloscCodec(), zarr.codecs.Crc32cCodec()]},
         {"filters": [zarr.codecs.TransposeCodec(order=(2, 1, 0))]},
         {"shards": (4, 32, 48)},
+        {"shards": {"shape": (2, 48, 48), "index_location": "start"}, "compressors": None},
+        {
+            "shards": (2, 16, 24),
+            "compressors": [zarr.codecs.GzipCodec(), zarr.codecs.Crc32cCodec()],
+        },
         {"zarr_format": 2, "compressors": numcodecs.Blosc("lz4"), "fill_value": None},
         {"zarr_format": 2, "compressors": numcodecs.Zlib(), "dtype": ">u2"},
         {"zarr_format": 2, "order": "F"},
@@ -243,6 +281,30 @@ def test_gdal_reads_every_tiff_codec(codec, dtype, tmp_path):
         tmp_path / "in.npy", tmp_path / "out.tif", COPY, dtype="same", compression=codec, chunks=16
     )
     np.testing.assert_array_equal(read_with_gdal(tmp_path / "out.tif"), array)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+@pytest.mark.parametrize(("dtype", "codec"), [("uint8", "none"), ("uint16", "deflate:9")])
+def test_a_png_of_several_blocks(dtype, codec, channels, tmp_path, monkeypatch):
+    monkeypatch.setattr(png, "BLOCK_BYTES", 1000)
+    array = noise((37, 45, channels), dtype)
+    np.save(tmp_path / "in.npy", array)
+    hb.run(tmp_path / "in.npy", tmp_path / "out.png", COPY, axes="YXC", compression=codec)
+    made = imagecodecs.png_decode((tmp_path / "out.png").read_bytes())
+    np.testing.assert_array_equal(made, array.squeeze())
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB", "CMYK"])
+def test_a_jpeg_of_many_blocks_has_the_pixels_of_one_encoded_whole(mode, tmp_path, monkeypatch):
+    monkeypatch.setattr(jpeg, "BLOCK_BYTES", 1000)
+    picture = Image.fromarray(noise((203, 45, 3)) * 2).convert(mode)
+    profile = bytes(range(256)) * 300
+    picture.save(tmp_path / "in.tif", dpi=(72, 300), icc_profile=profile)
+    picture.save(tmp_path / "whole.jpg", quality=80, subsampling=0)
+    hb.run(tmp_path / "in.tif", tmp_path / "out.jpg", COPY, compression="jpeg:80")
+    with Image.open(tmp_path / "out.jpg") as made, Image.open(tmp_path / "whole.jpg") as whole:
+        np.testing.assert_array_equal(made, whole)
+        assert (made.info["dpi"], made.info["icc_profile"]) == ((72, 300), profile)
 
 
 def test_blosc_shuffles_whole_samples(tmp_path):
@@ -350,16 +412,16 @@ def test_parts_come_in_any_order_from_several_writers_and_twice(tmp_path):
 )
 def test_each_chunk_is_decoded_once(layout, tmp_path, monkeypatch):
     tifffile.imwrite(tmp_path / "in.tif", noise((2048, 1024)), compression="zstd", **layout)
-    decoded, original = [], segments.Segments._decoded
+    decoded, original = [], segments.PlainSegments._decoded
 
     def counted(self, page, places):
         decoded.extend(places)
         return original(self, page, places)
 
-    monkeypatch.setattr(segments.Segments, "_decoded", counted)
+    monkeypatch.setattr(segments.PlainSegments, "_decoded", counted)
     whole = layout.get("rowsperstrip") == 2048
     hb.run(tmp_path / "in.tif", tmp_path / "out.tif", BLUR, bands=16, workers=1 + whole, chunks=64)
-    assert len(decoded) == len(set(decoded))
+    assert len(decoded) == len(set(decoded)) > 0
 
 
 def test_a_png_is_decoded_once_and_counted_in_the_plan(tmp_path, monkeypatch):

@@ -107,6 +107,15 @@ def test_a_short_zarr_chunk_fails_the_job(compressors, tmp_path):
     )
 
 
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: data[:9], bytes.swapcase])
+def test_a_damaged_shard_fails_the_job(damage, tmp_path):
+    layout = {"chunks": (64, 64), "shards": (128, 128), "compressors": None}
+    zarr.create_array(tmp_path / "in.zarr", data=ARRAY, **layout)
+    shard = tmp_path / "in.zarr/c/0/1"
+    shard.write_bytes(damage(shard.read_bytes()))
+    assert_fails(hb.JobError, "corrupt", tmp_path, tmp_path / "in.zarr", tmp_path / "o.tif", BLUR)
+
+
 def absurd_png(path):
     WRITERS["in.png"](path)
     data = bytearray(path.read_bytes())

@@ -1,6 +1,7 @@
 """Writing FITS: one image, in place. Compression comes afterwards, on the whole image."""
 
 from dataclasses import replace
+from typing import IO
 
 import numpy as np
 from astropy.io import fits
@@ -8,8 +9,8 @@ from astropy.io import fits
 from haloband.planner.image import Array
 from haloband.workers.formats.fits.header import leniently, parse
 from haloband.workers.formats.fits.read import ROLE_CARD, flip_sign, offset_of
-from haloband.workers.formats.places import sync
 from haloband.workers.formats.raw import RawTarget
+from haloband.workers.formats.stored import Stored
 from haloband.workers.formats.target import Request
 
 INTEGERS = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("u", "")]
@@ -34,6 +35,7 @@ class FitsTarget(RawTarget):
             raise request.refusal(f"rice would round {dtype} samples; set compression to gzip")
         self._codec = CODECS[codec]
         if self._codec:
+            self.is_draft = True
             self.storage = replace(self.storage, resident=COMPRESSING_COPIES * image.nbytes)
         header = fits.Header(
             {"SIMPLE": True, "BITPIX": dtype.itemsize * (-8 if dtype.kind == "f" else 8)}
@@ -59,10 +61,8 @@ class FitsTarget(RawTarget):
             pixels = flip_sign(pixels)
         return pixels.byteswap(inplace=True) if np.little_endian else pixels
 
-    def finish(self) -> None:
-        if not self._codec:
-            return
-        path, packed = self.staging.path(), self.staging.path("packed")
+    def save(self, draft: Stored, file: IO[bytes]) -> None:
+        path = self.staging.path()
         with leniently(), fits.open(path, memmap=False, do_not_scale_image_data=True) as hdus:
             header = hdus[0].header
             kept = {name: header[name] for name in ("BSCALE", "BZERO", "BLANK") if name in header}
@@ -71,6 +71,4 @@ class FitsTarget(RawTarget):
                 hdus[0].data, header, compression_type=self._codec, quantize_level=0
             )
             hdu.header.update(kept)
-            fits.HDUList([fits.PrimaryHDU(), hdu]).writeto(packed, output_verify="ignore")
-        sync([packed])
-        packed.replace(path)
+            fits.HDUList([fits.PrimaryHDU(), hdu]).writeto(file, output_verify="ignore")

@@ -11,12 +11,11 @@ from typing import Any, cast
 import numpy as np
 from tifffile import COMPRESSION, FILETYPE, TiffFile, TiffPage, TiffWriter
 
-from haloband.planner.image import Array, Image
+from haloband.planner.image import Image
 from haloband.workers.formats.meaning import COLORS, Meaning
 from haloband.workers.formats.stored import microscopy_axes
 from haloband.workers.formats.target import Request
 from haloband.workers.formats.tiff import dialects, tags
-from haloband.workers.formats.tiff.log import watching_for_damage
 
 CODECS = {
     "deflate": (COMPRESSION.ADOBE_DEFLATE, range(1, 13)),
@@ -82,7 +81,7 @@ class Layout:
         sizes = zip(self.axes.removesuffix("C"), self.shape(level), strict=False)
         return tuple(-(-size // steps.get(name, 1)) for name, size in sizes)
 
-    def header(self, *, big: bool) -> io.BytesIO:
+    def header(self, *, big: bool) -> bytes:
         """Every page, with no pixels."""
         buffer = io.BytesIO()
         with TiffWriter(buffer, bigtiff=big, byteorder="<", ome=False, shaped=False) as writer:
@@ -92,27 +91,13 @@ class Layout:
             for level in range(len(self.levels)):
                 empty = itertools.repeat(b"", math.prod(self.grid(level)))
                 writer.write(empty, **(self._page(level) | self._description(level)))
-        return buffer
-
-    def filled_header(self, extents: Sequence[Array], *, big: bool) -> bytes:
-        """`extents` has, for each level, the offset and size of each segment."""
-        buffer = self.header(big=big)
-        buffer.seek(0)
-        with watching_for_damage(), TiffFile(buffer) as file:
-            for level, table in enumerate(extents):
-                pages = self.pages(file, level)
-                for page, rows in zip(pages, table.reshape(len(pages), -1, 2), strict=True):
-                    codes = (324, 325) if page.is_tiled else (273, 279)
-                    for code, values in zip(codes, rows.T.tolist(), strict=True):
-                        page.tags[code].overwrite(values)
-                    page.tags["Compression"].overwrite(self.compression)
         return buffer.getvalue()
 
     def pages(self, file: TiffFile, level: int) -> list[TiffPage]:
+        if self.chained:
+            return [file.pages[level].aspage()]
         pages = [page.aspage() for page in file.pages]
-        if self.chained or not level:
-            return [pages[level]] if self.chained else pages
-        return [cast(Any, page.pages)[level - 1].aspage() for page in pages]
+        return [cast(Any, page.pages)[level - 1].aspage() for page in pages] if level else pages
 
     def _page(self, level: int) -> dict[str, Any]:
         image, meaning = self.levels[level], self.meaning

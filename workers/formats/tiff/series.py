@@ -10,7 +10,7 @@ from haloband.planner.recipe import marker
 from haloband.workers.formats.places import Blob
 from haloband.workers.formats.raw import open_raw
 from haloband.workers.formats.stored import Stored, distinct
-from haloband.workers.formats.tiff.segments import Page, Segments
+from haloband.workers.formats.tiff.segments import Page, open_pages
 
 
 def open_file(blob: Blob, name: str, stack: ExitStack) -> TiffFile:
@@ -34,7 +34,7 @@ def open_series(blob: Blob, series: TiffPageSeries, nodata: float | None = None)
     fill = marker(Image((1, 1), "YX", series.dtype, nodata))
     if nodata != nodata and series.dtype.kind in "fc":
         fill = nodata
-    return Segments(blob, cast(list[Page], pages), shape, fill).stored()
+    return open_pages(blob, cast(list[Page], pages), shape, fill)
 
 
 def axes_of(series: TiffPageSeries) -> str:

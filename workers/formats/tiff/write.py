@@ -6,8 +6,9 @@ import math
 import os
 import struct
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,21 @@ from tifffile import COMPRESSION, TIFF, TiffFile
 from haloband.planner.image import Array, Box, Storage
 from haloband.workers.formats.places import LocalBlob, sync
 from haloband.workers.formats.raw import OpenFile, as_bytes, start_flush, write_at
-from haloband.workers.formats.stored import Index, Stored, locate_box
+from haloband.workers.formats.stored import Index, Stored, cells, locate_box
 from haloband.workers.formats.target import BUFFER_COPIES, FileTarget, Request, Sink
 from haloband.workers.formats.tiff.layout import Layout, choose_layout
 from haloband.workers.formats.tiff.log import watching_for_damage
-from haloband.workers.formats.tiff.segments import Segments
+from haloband.workers.formats.tiff.predictors import predicted
+from haloband.workers.formats.tiff.segments import open_pages
+from haloband.workers.formats.tiff.tables import filled
 
 CLASSIC_LIMIT = 1 << 32
 BATCH_BYTES = 1 << 20
 """Compressed tiles are appended once they add up to this."""
+GROUP_BYTES = 256 << 10
+"""Tiles are cut and predicted this many bytes at a time, which stay in the cache."""
+SURELY_CLASSIC = 16
+"""Retries and codecs never grow a file to this many times its pixels."""
 HEADER_COPIES = 200
 """Bytes for each segment while the header is made."""
 ENCODE_RATE = 2e8
@@ -33,47 +40,65 @@ _APPENDING = threading.Lock()
 """A lock on a file keeps out other processes only."""
 
 
+def _compressor(layout: Layout) -> Callable[[Array], Any]:
+    if layout.compression == COMPRESSION.NONE:
+        return as_bytes
+    compress = TIFF.COMPRESSORS[layout.compression]
+    if layout.compression == COMPRESSION.PACKBITS:
+        return partial(compress, axis=-1)
+    if layout.compression == COMPRESSION.LZW:
+        return compress
+    return partial(compress, level=layout.level or FASTEST)
+
+
+def _cut(planes: Array, rows: int, columns: int) -> Array:
+    """(planes, rows, columns, samples) as a run of tiles, with zeros past the edges."""
+    count, height, width, samples = planes.shape
+    down, across = -(-height // rows), -(-width // columns)
+    if height % rows or width % columns:
+        padded = np.zeros((count, down * rows, across * columns, samples), planes.dtype)
+        padded[:, :height, :width] = planes
+        planes = padded
+    grid = planes.reshape(count, down, rows, across, columns * samples).swapaxes(2, 3)
+    return np.ascontiguousarray(grid).reshape(-1, rows, columns, samples)
+
+
 class TiffSink(OpenFile):
     def __init__(self, target: "TiffTarget") -> None:
         super().__init__(target.staging.path())
-        self._layout = target.layout
+        self._layout, self._compress = target.layout, _compressor(target.layout)
 
     def put(self, index: Index, pixels: Array) -> Array:
         """Returns the offset and size of each segment, in C order."""
-        layout = self._layout
-        rows, columns = layout.chunk
-        planes = pixels if layout.interleaved else pixels[..., None]
-        height, width = planes.shape[-3:-1]
+        planes = pixels if self._layout.interleaved else pixels[..., None]
         extents: list[tuple[int, int]] = []
         batch: list[Any] = []
-        corners = np.ndindex(planes.shape[:-3]), range(0, height, rows), range(0, width, columns)
         held = 0
-        for plane, y, x in itertools.product(*corners):
-            batch.append(self._encode(planes[plane][y : y + rows, x : x + columns]))
+        for tile in self._tiles(planes.reshape(-1, *planes.shape[-3:])):
+            batch.append(self._compress(tile))
             held += len(batch[-1])
             if held >= BATCH_BYTES:
                 extents += self._append(batch)
                 batch, held = [], 0
         return np.array(extents + self._append(batch), np.int64)
 
-    def _encode(self, tile: Array) -> Any:
-        layout = self._layout
+    def _tiles(self, planes: Array) -> Iterator[Array]:
+        """Each as rows of bytes, ready to compress. Small ones are made many at a time."""
+        layout, (count, height, width, samples) = self._layout, planes.shape
         rows, columns = layout.chunk
-        if layout.kind != "imagej" and tile.shape[:2] != layout.chunk:
-            tile = np.pad(tile, [(0, rows - tile.shape[0]), (0, columns - tile.shape[1]), (0, 0)])
-        if tile.dtype == bool:
-            tile = np.packbits(tile.reshape(len(tile), -1), axis=1)
-        tile = np.ascontiguousarray(tile)
-        if layout.predictor > 1:
-            tile = TIFF.PREDICTORS[layout.predictor](tile, axis=-2)
-        if layout.compression == COMPRESSION.NONE:
-            return as_bytes(tile)
-        compress = TIFF.COMPRESSORS[layout.compression]
-        if layout.compression == COMPRESSION.PACKBITS:
-            return compress(tile.reshape(len(tile), -1).view(np.uint8), axis=-1)
-        if layout.compression == COMPRESSION.LZW:
-            return compress(as_bytes(tile))
-        return compress(as_bytes(tile), level=layout.level or FASTEST)
+        down, across = -(-height // rows), -(-width // columns)
+        many = max(GROUP_BYTES // (rows * columns * samples * planes.itemsize), 1)
+        group = many // (down * across) or 1, (many // across or 1) * rows, many * columns
+        for _, _, part in cells((slice(0, count), slice(0, height), slice(0, width)), group):
+            tiles = _cut(planes[part], rows, columns)
+            lines = predicted(tiles, layout.predictor).reshape(len(tiles), rows, -1)
+            lines = np.packbits(lines, axis=-1) if lines.dtype == bool else lines.view(np.uint8)
+            if layout.kind == "imagej":
+                # Unlike a tile, a page's last strip is no taller than what it holds.
+                tops = itertools.cycle(range(part[1].start, part[1].stop, rows))
+                yield from (strip[: height - top] for strip, top in zip(lines, tops, strict=False))
+            else:
+                yield from lines
 
     def _append(self, segments: list[Any]) -> list[tuple[int, int]]:
         data, sizes = b"".join(segments), [len(segment) for segment in segments]
@@ -100,10 +125,13 @@ class TiffTarget(FileTarget):
         self.axes, self.levels = self.layout.axes, list(self.layout.levels)
         self.compressed = self.layout.compression != COMPRESSION.NONE
         segments = sum(math.prod(self.layout.grid(level)) for level in range(len(self.levels)))
-        resident = 4 * self._tile_bytes + 3 * BATCH_BYTES + HEADER_COPIES * segments
+        self._may_be_big = SURELY_CLASSIC * segments * self._tile_bytes >= CLASSIC_LIMIT
+        working = 5 * max(self._tile_bytes, GROUP_BYTES) + 3 * BATCH_BYTES
+        resident = working + HEADER_COPIES * segments
         self.storage = Storage(self.layout.chunk, BUFFER_COPIES, resident, ENCODE_RATE)
         self._extents: list[Array] = []
         """By level: the offset and size of each segment. Only the driver has them."""
+        self._headers: dict[bool, bytes] = {}
 
     @property
     def _tile_bytes(self) -> int:
@@ -112,7 +140,7 @@ class TiffTarget(FileTarget):
         return math.prod(self.layout.chunk) * samples * image.dtype.itemsize
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_extents": []}
+        return vars(self) | {"_extents": [], "_headers": {}}
 
     def can_resume(self, receipts: Iterable[Any]) -> bool:
         """The header must end before the first tile, though it may have gained tags."""
@@ -120,8 +148,13 @@ class TiffTarget(FileTarget):
         return bool((first or self.staging.path().stat().st_size) >= self._room())
 
     def _room(self) -> int:
-        """For the larger kind of header: which is needed is not known until the end."""
-        return len(self.layout.header(big=True).getvalue())
+        """Which kind of header a large image needs is not known until the end."""
+        return len(self._header(big=self._may_be_big))
+
+    def _header(self, *, big: bool) -> bytes:
+        if big not in self._headers:
+            self._headers[big] = self.layout.header(big=big)
+        return self._headers[big]
 
     def resume(self) -> None:
         grids = map(self.layout.grid, range(len(self.levels)))
@@ -143,15 +176,17 @@ class TiffTarget(FileTarget):
 
     def settle(self) -> None:
         path = self.staging.path()
-        header = self.layout.filled_header(self._extents, big=path.stat().st_size >= CLASSIC_LIMIT)
+        big = path.stat().st_size >= CLASSIC_LIMIT
+        if big and not self._may_be_big:
+            raise ValueError("its parts were written too many times over: start the job again")
         with path.open("r+b") as file:
-            file.write(header)
+            file.write(filled(self._header(big=big), self.layout, self._extents))
 
     def reopen(self, stack: ExitStack) -> Stored:
         blob = stack.enter_context(closing(LocalBlob(self.staging.path())))
         with watching_for_damage():
             pages = self.layout.pages(stack.enter_context(TiffFile(blob.stream)), self.level)
-        return Segments(blob, pages, self.shape(self.level), None).stored()
+        return open_pages(blob, pages, self.shape(self.level), None)
 
     def finish(self) -> None:
         if not all(table[..., 1].all() for table in self._extents):
@@ -167,9 +202,9 @@ class TiffTarget(FileTarget):
         layout, margin = self.layout, 4 * self.layout.framed
         sizes = [table[..., 1].ravel() for table in self._extents]
         total = sum(int(each.sum()) + 2 * margin * len(each) for each in sizes)
-        start = len(layout.header(big=False).getvalue())
+        start = len(self._header(big=False))
         if big := start + total >= CLASSIC_LIMIT:
-            start = len(layout.header(big=True).getvalue())
+            start = len(self._header(big=True))
         extents = []
         for each in reversed(sizes):
             ends = start + np.cumsum(each + 2 * margin)
@@ -177,7 +212,7 @@ class TiffTarget(FileTarget):
             start = int(ends[-1])
         ordered = self.staging.path("ordered")
         with closing(LocalBlob(self.staging.path())) as parts, ordered.open("wb") as file:
-            file.write(layout.filled_header(extents[::-1], big=big))
+            file.write(filled(self._header(big=big), layout, extents[::-1]))
             for table in reversed(self._extents):
                 for data in parts.read([(at, size) for at, size in table.reshape(-1, 2).tolist()]):
                     if margin:

@@ -1,7 +1,7 @@
 """Reading and writing parts of one Zarr array.
 
-zarr hands every call to its own event loop and pool. For the usual array, whose chunks are files
-with one compressor, each worker calls the codec itself instead, which is a third faster.
+zarr hands every call to its own event loop and pool. For the usual array, whose chunks or shards
+are files with one compressor, each worker calls the codec itself instead, which is faster.
 """
 
 import io
@@ -24,6 +24,7 @@ from haloband.planner.image import Array
 from haloband.workers.formats import buffers
 from haloband.workers.formats.raw import as_bytes, start_flush, write_at
 from haloband.workers.formats.stored import Index, Stored, cells, shape_of
+from haloband.workers.formats.zarr.shards import Packed, Shards
 
 NUMERIC_CODECS = {
     *("blosc", "bz2", "gzip", "lz4", "lzma", "pcodec", "zfpy", "zlib", "zstd"),
@@ -70,14 +71,13 @@ def _is_behind_broken_link(path: Path) -> bool:
 
 
 class ChunkFiles:
-    """An array whose chunks are local files of samples in C order, compressed once at most."""
+    """An array of local files, each a chunk or a shard, in C order and compressed once at most."""
 
     def __init__(self, array: "zarr.Array[Any]", folder: Path, codec: str) -> None:
         self._array, self._folder, self._codec = array, folder, codec
-        self._chunks, self._fill = (
-            array.chunks,
-            array.fill_value if array.fill_value is not None else 0,
-        )
+        self._chunks, self._file_shape = array.chunks, array.shards or array.chunks
+        self._fill = array.fill_value if array.fill_value is not None else 0
+        self._shards = Shards.of(array)
         endian = getattr(array.serializer, "endian", None)
         self._dtype = array.dtype.newbyteorder(endian.value) if endian else array.dtype
 
@@ -86,13 +86,8 @@ class ChunkFiles:
         codec, store = ", ".join(_codecs(array)) or "none", array.store
         by_rows = getattr(array.metadata, "order", "C") == "C"
         bare = array.serializer is None or isinstance(array.serializer, BytesCodec)
-        if (
-            isinstance(store, LocalStore)
-            and codec in DECODERS
-            and by_rows
-            and bare
-            and not array.shards
-        ):
+        usual = by_rows and bare and (not array.shards or Shards.of(array))
+        if isinstance(store, LocalStore) and codec in DECODERS and usual:
             return cls(array, store.root / array.path, codec)
         return None
 
@@ -103,35 +98,51 @@ class ChunkFiles:
     def read(self, index: Index) -> Array:
         out = buffers.empty(shape_of(index), self._array.dtype)
         chunk = np.empty(self._chunks, self._dtype)
-        for cell, inside, part in cells(index, self._chunks):
-            path = self._path(cell)
-            try:
-                with io.FileIO(path) as file:
-                    data = file.readall()
-            except FileNotFoundError:
-                if _is_behind_broken_link(Path(path)):
-                    raise ValueError(f"its chunk {cell} is a link that leads nowhere") from None
-                out[part] = self._fill
-                continue
-            decoded = DECODERS[self._codec](data, as_bytes(chunk))
-            if len(decoded) != chunk.nbytes:
-                raise ValueError(f"its chunk {cell} is truncated or corrupt")
-            out[part] = np.frombuffer(decoded, self._dtype).reshape(self._chunks)[inside]
+        room, decode = as_bytes(chunk), DECODERS[self._codec]
+        for cell, within, whole in cells(index, self._file_shape):
+            for data, inside, part in self._packed(cell, within):
+                if data is None:
+                    out[whole][part] = self._fill
+                    continue
+                if len(decoded := decode(data, room)) != chunk.nbytes:
+                    raise ValueError(f"its chunk {cell} is truncated or corrupt")
+                out[whole][part] = np.frombuffer(decoded, self._dtype).reshape(self._chunks)[inside]
         return out
 
+    def _packed(self, cell: tuple[int, ...], within: Index) -> Iterator[Packed]:
+        """The chunks of one file that `within` touches."""
+        path, everything = self._path(cell), (slice(None),) * len(cell)
+        try:
+            if self._shards:
+                yield from self._shards.read(Path(path), within)
+            else:
+                with io.FileIO(path) as file:
+                    yield file.readall(), within, everything
+        except FileNotFoundError:
+            if _is_behind_broken_link(Path(path)):
+                raise ValueError(f"its chunk {cell} is a link that leads nowhere") from None
+            yield None, within, everything
+
     def write(self, index: Index, pixels: Array, level: int) -> None:
-        """`index` holds whole chunks, but for those that the array's edges cut."""
-        chunk, encode = np.empty(self._chunks, self._dtype), self._encoder(level)
-        for cell, inside, part in cells(index, self._chunks):
-            if shape_of(inside) != self._chunks:
+        """`index` holds whole files, but for those that the array's edges cut."""
+        chunk, compress = np.empty(self._chunks, self._dtype), self._encoder(level)
+
+        def encode(part: Array) -> Any:
+            if part.shape != self._chunks:
                 chunk.fill(self._fill)
-            chunk[inside] = pixels[part]
-            data = encode(chunk)
-            descriptor = self._create(cell)
+            chunk[tuple(map(slice, part.shape))] = part
+            return compress(chunk)
+
+        for cell, _, part in cells(index, self._file_shape):
+            held = pixels[part]
+            pieces = self._shards.encoded(held, encode) if self._shards else [encode(held)]
+            descriptor, size = self._create(cell), 0
             try:
-                write_at(descriptor, data, 0)
-                os.ftruncate(descriptor, len(data))
-                start_flush(descriptor, 0, len(data))
+                for data in pieces:
+                    write_at(descriptor, data, size)
+                    size += len(data)
+                os.ftruncate(descriptor, size)
+                start_flush(descriptor, 0, size)
             finally:
                 os.close(descriptor)
 
@@ -160,14 +171,17 @@ def as_stored(array: "zarr.Array[Any]") -> Stored:
     if array.metadata.zarr_format == 2 and (others := set(codecs) - NUMERIC_CODECS):
         raise ValueError(f"its codec {others.pop()!r} is not supported: save it with zstd")
     files, chunk = ChunkFiles.of(array), math.prod(array.chunks) * array.dtype.itemsize
+    shards = Shards.of(array)
     return Stored(
         array.shape,
         array.dtype,
         files.read if files else lambda index: np.asarray(array[index]),
         array.chunks,
         # zarr gathers the part of each shard before it joins them.
-        copies=3 if array.shards else 1,
-        scratch=3 * chunk * (1 if files else in_flight()) + BLOSC_SLACK * ("blosc" in codecs),
+        copies=3 if array.shards and not files else 1,
+        scratch=3 * chunk * (1 if files else in_flight())
+        + (shards.scratch if shards else 0)
+        + BLOSC_SLACK * ("blosc" in codecs),
         rate=READ_RATE,
         codec=", ".join(codecs) or "none",
     )

@@ -96,13 +96,14 @@ class ZarrTarget(FileTarget):
         whole = self._chunk == (image.height, image.width) and not options.chunks
         self._depth = max(1, min(depth, image.batch[-1] // 16)) if whole else 1
         """Small frames share a chunk, which spares a file for each."""
-        unit = math.prod(self._along((rows, columns))) * image.dtype.itemsize
+        unit = math.prod(self._along(self._chunk)) * image.dtype.itemsize
         slack = BLOSC_SLACK * (self._codec == "blosc")
-        if self._shard:
+        is_local = isinstance(request.place, LocalPlace)
+        if self._shard and not is_local:
             # zarr encodes all of a strip's shards at once.
             copies = 4 + BUFFER_COPIES
         else:
-            busy = 1 if isinstance(request.place, LocalPlace) else in_flight()
+            busy = 1 if is_local else in_flight()
             copies, slack = BUFFER_COPIES, 3 * unit * busy + slack
         self.storage = Storage((rows, columns), copies, slack, WRITE_RATE, depth=self._depth)
 
