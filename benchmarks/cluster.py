@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 
 import haloband as hb
-from benchmarks.files import scene
+from benchmarks.files import measure, scene
 from haloband.planner.options import parse_options
 from haloband.planner.scaling import cluster_seconds
 from haloband.workers import runner
@@ -184,29 +184,59 @@ def killed(_):
         print(f"the driver killed at 50%, on {'actors' if flags else 'threads'}: {kept:.1%} kept")
 
 
+LOOP = """
+import os, sys, haloband as hb
+blur = hb.Pipeline(["gaussian:sigma=2"])
+os.mkdir("out")
+for name in os.listdir(sys.argv[1]):
+    hb.run(f"{sys.argv[1]}/{name}", f"out/{name}", blur, dtype="same")
+"""
+OPENCV = """
+import os, sys, cv2
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from benchmarks.files import synced
+cv2.setNumThreads(1)
+settings = {
+    "jpg": [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444],
+    "tif": [cv2.IMWRITE_TIFF_COMPRESSION, cv2.IMWRITE_TIFF_COMPRESSION_ADOBE_DEFLATE],
+}
+def job(name):
+    image = cv2.imread(f"{sys.argv[1]}/{name}", cv2.IMREAD_UNCHANGED)
+    image = cv2.GaussianBlur(image, (17, 17), 2, borderType=cv2.BORDER_REFLECT)
+    cv2.imwrite(f"out/{name}", image, settings.get(sys.argv[1], []))
+    synced(Path("out", name))
+os.mkdir("out")
+list(ThreadPoolExecutor(2).map(job, os.listdir(sys.argv[1])))
+"""
+FILES = 400
+
+
 def batch(_):
     """Whole commands, so the batch on Ray includes starting Ray and its actors."""
-    Path("in").mkdir()
-    for number in range(1000):
-        np.save(f"in/{number}.npy", scene((number, number + 512), (0, 512)).astype("f4"))
-    loop = "import haloband as hb, os\nblur = hb.Pipeline(['gaussian:sigma=2']); os.mkdir('out')\n"
-    loop += "for n in range(1000): hb.run(f'in/{n}.npy', f'out/{n}.npy', blur)"
-    command = [sys.executable, "-m", "haloband.cli", "batch", "in/*", "out", "gaussian:sigma=2"]
 
     def timed(command):
         os.sync()
-        started = time.perf_counter()
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        seconds = time.perf_counter() - started
+        seconds, _ = measure(command, PYTHONPATH=os.pathsep.join(sys.path))
         shutil.rmtree("out")
         return seconds
 
-    commands = [[sys.executable, "-c", loop], command, [*command, "--cluster", "local"]]
-    plain, threads, on_ray = in_turn([partial(timed, each) for each in commands])
-    print(
-        f"1,000 images of 512x512: a loop of run {plain:.2f} s, batch on threads {threads:.2f} s, "
-        f"batch on Ray {on_ray:.2f} s ({on_ray / plain:.2f}x the loop)"
-    )
+    np.save("plain.npy", np.dstack(np.split(scene((0, 3 * 480), (0, 640)) >> 4, 3)).astype("u1"))
+    for kind in ("jpg", "png", "tif"):
+        Path(kind).mkdir()
+        hb.run("plain.npy", f"first.{kind}", [], dtype="same")
+        for number in range(FILES):
+            shutil.copy(f"first.{kind}", f"{kind}/{number}.{kind}")
+        command = [sys.executable, "-m", "haloband.cli", "batch", f"{kind}/*", "out"]
+        command += ["gaussian:sigma=2", "--dtype", "same"]
+        commands = {
+            "batch": command,
+            "batch on Ray": [*command, "--cluster", "local"],
+            "a loop of run": [sys.executable, "-c", LOOP, kind],
+            "OpenCV on two threads": [sys.executable, "-c", OPENCV, kind],
+        }
+        times = ", ".join(f"{name} {timed(each):.2f} s" for name, each in commands.items())
+        print(f"{FILES} {kind} files of 640x480 RGB: {times}", flush=True)
 
 
 def scaling(_):

@@ -62,7 +62,7 @@ def main():
         warm("haloband --help", [*HALOBAND, "--help"], HELP, arguments.turns)
         for name, command in jobs().items():
             warm(f"run, {name}", command, WARM, arguments.turns)
-            if arguments.cold and name in ("tif", "fits", "onnx"):
+            if arguments.cold and name in ("fits", "onnx", "png"):
                 cold(f"run, {name}, cold", command)
 
 

@@ -3,7 +3,6 @@
 import re
 from typing import Annotated, Any, Literal
 
-import numpy as np
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -24,6 +23,9 @@ MAX_WORKERS = 4096
 def _type_name(value: Any) -> str:
     if isinstance(value, str) and value == "same":
         return value
+    # Here, so that the command line shows its help without NumPy.
+    import numpy as np
+
     try:
         is_torch = type(value).__module__ == "torch"
         dtype = np.dtype(str(value).removeprefix("torch.") if is_torch else value)
@@ -35,6 +37,8 @@ def _type_name(value: Any) -> str:
 
 
 def _plain_number(value: Any) -> Any:
+    import numpy as np
+
     return value.item() if isinstance(value, np.generic) else value
 
 
@@ -42,6 +46,8 @@ def _items(value: Any) -> Any:
     """A list, from one item, a sequence, or text such as `0,2` or `[0, 2]`."""
     if isinstance(value, str):
         return [item.strip() for item in value.strip("[]() ").split(",")]
+    import numpy as np
+
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     return list(value) if isinstance(value, list | tuple | range) else [value]

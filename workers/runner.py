@@ -34,7 +34,7 @@ OnStrip = Callable[[Strip, float], None]
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """A job that has been accepted. It holds nothing open."""
+    """A job that has been accepted. One that is never run needs no closing."""
 
     passes: tuple[Pass, ...]
     executor: Executor

@@ -124,7 +124,7 @@ def test_a_job_loads_only_the_libraries_that_it_uses():
     haloband("run", "in.npy", "warm.tif", "sobel")
     heavy = {"numba", "ray", "fastapi", "zarr", "astropy", "obstore", "PIL", "rich"}
     for arguments, unused in (
-        [["--help"], heavy | {"llvmlite"}],
+        [["--help"], heavy | {"llvmlite", "numpy"}],
         [["run", "in.npy", "o.tif", "sobel"], heavy],
     ):
         command = [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments]

@@ -1,4 +1,4 @@
-"""JPEG. Pillow decodes it, since imagecodecs would not report a truncated file."""
+"""JPEG. Pillow reads the header, and imagecodecs has the pixels."""
 
 import functools
 import struct
@@ -22,6 +22,8 @@ from haloband.workers.formats.stored import Index, Stored
 from haloband.workers.formats.target import Request
 
 MODES = {"L": ("gray", 1), "RGB": ("rgb", 3), "CMYK": ("cmyk", 4)}
+SPACES = {1: "GRAYSCALE", 3: "RGB", 4: "CMYK"}
+"""By channels. Inks are stored inverted, as Adobe's programs store them."""
 QUALITY = 95
 IMAGE_START, IMAGE_END, ZLIB_START = b"\xff\xd8", b"\xff\xd9", b"\x78"
 FRAME, RESTART, SCAN, INTERVAL, JFIF, ICC = 0xC0, 0xD0, 0xDA, 0xDD, 0xE0, 0xE2
@@ -33,15 +35,21 @@ PROFILE_PART = 65519
 def open_image(place: Place, options: Options, stack: ExitStack, beside: SideFiles) -> Stored:
     blob = stack.enter_context(closing(place.open()))
     photo = JpegImagePlugin.JpegImageFile(blob.stream)
+    first_scan = blob.stream.tell()
 
     def decode() -> Array:
-        blob.stream.seek(0)
-        return np.asarray(JpegImagePlugin.JpegImageFile(blob.stream))
+        data = next(blob.read([(0, blob.size)]))
+        # The decoder would fill what is missing with grey.
+        if data.find(IMAGE_END, first_scan) < 0:
+            raise ValueError("it has no end marker, so it is truncated or corrupt")
+        pixels: Array = imagecodecs.jpeg8_decode(data, outcolorspace=SPACES[photo.layers])
+        return np.invert(pixels, out=pixels) if photo.mode == "CMYK" else pixels
 
     stored = open_photo(blob, photo, *MODES[photo.mode], np.dtype(np.uint8), decode)
-    # Pillow's own pixels, the blocks that it exports, and those joined.
     mask = _appended_mask(blob, stored.shape)
-    stored = replace(stored, codec="jpeg", copies=3.4, mask=mask, revision=int(bool(mask)))
+    # The decoder holds two bytes of coefficients for each sample until a progressive image ends.
+    copies = 3.1 if photo.info.get("progressive") else 1.1
+    stored = replace(stored, codec="jpeg", copies=copies, mask=mask, revision=int(bool(mask)))
     return with_sides(stored, place, options, stack, beside)
 
 
@@ -86,13 +94,12 @@ class JpegTarget(PhotoTarget):
     def save(self, draft: Stored, file: IO[bytes]) -> None:
         """Each block of rows is encoded alone, and becomes one restart interval of the whole."""
         image = self.request.image
-        space = {1: "GRAYSCALE", 3: "RGB", 4: "CMYK"}[image.channels]
+        space = SPACES[image.channels]
         settings: Any = {"level": self._quality, "subsampling": "444", "optimize": False}
         settings |= {"outcolorspace": space} if space == "CMYK" else {}
 
         def encode(index: Index) -> tuple[dict[int, list[bytes]], bytes]:
             pixels = draft.read(index).view(np.uint8)
-            # Adobe's way, which every reader expects, is to store inks inverted.
             pixels = ~pixels if space == "CMYK" else pixels
             return _parsed(bytes(imagecodecs.jpeg8_encode(pixels, colorspace=space, **settings)))
 

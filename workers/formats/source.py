@@ -1,6 +1,7 @@
 """Any stored array as a source of boxes."""
 
 import math
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from haloband.workers.formats.carry import WASTE, Carry
 from haloband.workers.formats.faults import explained
 from haloband.workers.formats.gdal.names import SideFiles
 from haloband.workers.formats.meaning import Meaning
-from haloband.workers.formats.places import LocalPlace, Place
+from haloband.workers.formats.places import LocalPlace, Place, Stamp
 from haloband.workers.formats.samples import NAN, interpret
 from haloband.workers.formats.stored import Stored, locate_box, long_axes, to_box
 
@@ -31,7 +32,7 @@ Opener = Callable[[ExitStack], Stored]
 
 @dataclass(frozen=True, eq=False)
 class StoredSource:
-    """Holds nothing open, and can be pickled if `opener` can."""
+    """Can be pickled if `opener` can."""
 
     opener: Opener
     subject: str
@@ -85,13 +86,42 @@ class StoredReader:
         buffers.release()
 
 
+class _Ajar:
+    """Hands a file that was opened for planning to its first reader, unless it has changed.
+
+    Opening a TIFF of thousands of pages, or a gzipped file, takes as long as reading it.
+    """
+
+    def __init__(
+        self, reopen: Opener, read: Stored, place: Place, stamps: list[Stamp], stack: ExitStack
+    ) -> None:
+        self._reopen, self._place, self._stamps = reopen, place, stamps
+        self._read: Stored | None = read
+        self._unclaimed = weakref.finalize(self, ExitStack.close, stack.pop_all())
+
+    def __call__(self, stack: ExitStack) -> Stored:
+        if claimed := self._unclaimed.detach():
+            read, self._read = self._read, None
+            stack.enter_context(*claimed[2])
+            if read and list(self._place.stamps()) == self._stamps:
+                return read
+        return self._reopen(stack)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (self._reopen,)
+
+
 def open_source(place: Place, options: Options, channels: int | None) -> StoredSource:
     """The image that `options` select. `channels` is what the pipeline's network takes, if any."""
     with explained(RefusedError, "read", place), ExitStack() as stack:
         name = table.identify(place)
         sides = table.FORMATS[name].side_files(place)
+        is_plain = isinstance(place, LocalPlace) and place.is_file() and not sides
+        stamps = list(place.stamps()) if is_plain else None
         stored = open_stored(name, place, options, stack, sides)
-        opener = partial(_open_file, name, place, sides, options, channels)
+        opener: Opener = partial(_open_file, name, place, sides, options, channels)
+        if stamps:
+            opener = _Ajar(opener, as_read(stored, options, channels), place, stamps, stack)
         source = make_source(stored, options, channels, opener, str(place))
         return replace(source, format=name, others=stored.others, sides=sides)
 

@@ -1,7 +1,9 @@
 """What commands share: steps, and a flag for each of a job's options."""
 
+import gc
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -54,6 +56,17 @@ def with_options(*only: str) -> Callable[[Command], Command]:
         return command
 
     return decorate
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """Libraries make objects that last, and searching them for garbage takes a tenth of a start."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def read_pipeline(steps: Sequence[Any], folder: Path = Path()) -> "Pipeline":

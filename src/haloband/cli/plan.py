@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from haloband.cli.arguments import Json, Source, Steps, read_pipeline, with_options
+from haloband.cli.arguments import Json, Source, Steps, loading, read_pipeline, with_options
 from haloband.planner.errors import RefusedError
 from haloband.planner.options import parse_options
 
@@ -26,9 +26,10 @@ def plan(
     **options: Any,
 ) -> None:
     """Show how a job would run, reading no pixels."""
-    from haloband.workers.runner import plan_job
+    with loading():
+        from haloband.workers.runner import plan_job
 
-    made = plan_job(source, read_pipeline(steps).steps, parse_options(options), target)
+        made = plan_job(source, read_pipeline(steps).steps, parse_options(options), target)
     if picture:
         _draw(made, picture, options["overwrite"])
     print(json.dumps(made.to_dict()) if as_json else made)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from haloband.cli.arguments import Json, Source, Steps, read_pipeline, with_options
+from haloband.cli.arguments import Json, Source, Steps, loading, read_pipeline, with_options
 from haloband.cli.progress import progress_bar
 from haloband.planner.errors import RefusedError
 from haloband.planner.options import parse_options
@@ -24,7 +24,8 @@ def run(
     **options: Any,
 ) -> None:
     """Run steps on an image, and write the result."""
-    pipeline = read_pipeline(steps)
+    with loading():
+        pipeline = read_pipeline(steps)
     if server is not None:
         from haloband.client import Client
 
@@ -33,9 +34,10 @@ def run(
         with Client(server) as client, progress_bar(target) as show:
             report = client.run(source, target, pipeline, progress=show, **options)
     else:
-        from haloband.workers.runner import prepare
+        with loading():
+            from haloband.workers.runner import prepare
 
-        job = prepare(source, target, pipeline.steps, parse_options(options))
+            job = prepare(source, target, pipeline.steps, parse_options(options))
         with progress_bar(target) as show:
             report = job.run(lambda _, done: show(done))
     if as_json:

@@ -235,6 +235,19 @@ def test_fits(dtype, kind, tmp_path):
     assert_reads_as(path, array, "ZYX", nodata="none")
 
 
+@pytest.mark.parametrize("tile", [None, (2, 16, 20)])
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "uint16", "int32"])
+def test_rice(dtype, tile, tmp_path):
+    array = noise((3, 40, 50), dtype)
+    array[:, 0, :2] = np.iinfo(dtype).min, np.iinfo(dtype).max
+    fits.CompImageHDU(array, tile_shape=tile).writeto(tmp_path / "in.fits")
+    assert_reads_as(tmp_path / "in.fits", array, "ZYX")
+    hb.run(tmp_path / "in.fits", tmp_path / "out.fits.fz", COPY, axes="ZYX", dtype="same")
+    with fits.open(tmp_path / "out.fits.fz", disable_image_compression=True) as hdus:
+        hdus.verify("exception")
+    np.testing.assert_array_equal(fits.getdata(tmp_path / "out.fits.fz"), array)
+
+
 @pytest.mark.parametrize(("mode", "bits"), [("1", 1), ("P", 2), ("L", 8), ("RGB", 8)])
 def test_png(mode, bits, tmp_path):
     picture = Image.fromarray(noise((30, 45, 3)) * 2)
@@ -242,6 +255,17 @@ def test_png(mode, bits, tmp_path):
     picture.save(tmp_path / "in.png", bits=bits)
     array = np.asarray(picture.convert("RGB" if mode in ("P", "RGB") else "L"))
     assert_reads_as(tmp_path / "in.png", array, "YXC"[: array.ndim])
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB", "CMYK"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"progressive": True}, {"subsampling": 0, "keep_rgb": True}]
+)
+def test_jpeg(settings, mode, tmp_path):
+    Image.fromarray(noise((30, 45, 3)) * 2).convert(mode).save(tmp_path / "in.jpg", **settings)
+    with Image.open(tmp_path / "in.jpg") as picture:
+        array = np.asarray(picture)
+    assert_reads_as(tmp_path / "in.jpg", array, "YXC"[: array.ndim])
 
 
 def read_with_gdal(path):

@@ -10,6 +10,7 @@ import zlib
 
 import numcodecs
 import numpy as np
+import psutil
 import pytest
 import tifffile
 import zarr
@@ -340,6 +341,21 @@ def test_a_source_that_changes_after_planning_fails_the_job(source, tmp_path):
     np.save(source, ARRAY.T)
     with pytest.raises(hb.JobError, match="has changed"):
         job.run()
+
+
+def test_a_source_that_is_replaced_after_planning_is_read_as_it_now_is(source, tmp_path):
+    job = runner.prepare(source, tmp_path / "out.npy", BLUR.steps, parse_options({}))
+    np.save(tmp_path / "new.npy", ARRAY[::-1])
+    (tmp_path / "new.npy").replace(source)
+    job.run()
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), BLUR(ARRAY[::-1]))
+
+
+def test_no_file_stays_open_after_a_plan_or_a_job(source, tmp_path):
+    hb.plan(source, BLUR)
+    job = runner.prepare(source, tmp_path / "out.tif", BLUR.steps, parse_options({}))
+    job.run()
+    assert not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
 
 
 @pytest.mark.parametrize(

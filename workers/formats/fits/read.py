@@ -1,4 +1,4 @@
-"""Reading FITS. Plain images are read in place, and astropy decodes the compressed ones."""
+"""Reading FITS. Plain images are read in place, and astropy decodes the rarer codecs."""
 
 import gzip
 import math
@@ -13,6 +13,7 @@ from astropy.io import fits
 from haloband.planner.image import Array
 from haloband.planner.options import Options
 from haloband.workers.formats.fits.header import descriptive, leniently
+from haloband.workers.formats.fits.tiles import RECORD, open_rice
 from haloband.workers.formats.meaning import Meaning
 from haloband.workers.formats.places import Blob, Place
 from haloband.workers.formats.raw import open_raw
@@ -69,7 +70,9 @@ def _samples(blob: Blob, hdu: Any, *, zipped: bool) -> Stored:
     if not zipped and not tiled:
         return open_raw(blob, where["datLoc"], shape, dtype)
     if not zipped:
-        blob.require(where["datLoc"] + where["datSpan"] - 2879)
+        blob.require(where["datLoc"] + where["datSpan"] - RECORD + 1)
+        if rice := open_rice(blob, hdu, dtype):
+            return rice
     elif not tiled and math.prod(shape) * dtype.itemsize > DEFLATE_RATIO * blob.size:
         raise ValueError(f"{blob.size} bytes cannot hold its shape of {shape}, so it is corrupt")
     chunks = (1,) * (len(shape) - 2) + shape[-2:] if zipped else tuple(map(int, hdu.tile_shape))

@@ -1,5 +1,6 @@
-"""Writing FITS: one image, in place. Compression comes afterwards, on the whole image."""
+"""Writing FITS: one image, in place. Compression comes afterwards."""
 
+import itertools
 from dataclasses import replace
 from typing import IO
 
@@ -7,19 +8,19 @@ import numpy as np
 from astropy.io import fits
 
 from haloband.planner.image import Array
+from haloband.workers.formats.fits import tiles
 from haloband.workers.formats.fits.header import leniently, parse
 from haloband.workers.formats.fits.read import ROLE_CARD, flip_sign, offset_of
-from haloband.workers.formats.raw import RawTarget
-from haloband.workers.formats.stored import Stored
+from haloband.workers.formats.raw import BLOCK_BYTES, RawTarget
+from haloband.workers.formats.stored import Index, Stored
 from haloband.workers.formats.target import Request
 
 INTEGERS = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("u", "")]
-CODECS = {"none": "", "rice": "RICE_1", "gzip": "GZIP_2"}
-COMPRESSING_COPIES = 5
+CODECS = {"none": "", "rice": tiles.RICE, "gzip": tiles.GZIP}
 
 
 class FitsTarget(RawTarget):
-    block = 2880
+    block = tiles.RECORD
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -36,7 +37,9 @@ class FitsTarget(RawTarget):
         self._codec = CODECS[codec]
         if self._codec:
             self.is_draft = True
-            self.storage = replace(self.storage, resident=COMPRESSING_COPIES * image.nbytes)
+            row = image.width * dtype.itemsize
+            resident = 8 * max(BLOCK_BYTES, row) + 48 * (image.nbytes // row)
+            self.storage = replace(self.storage, resident=resident)
         header = fits.Header(
             {"SIMPLE": True, "BITPIX": dtype.itemsize * (-8 if dtype.kind == "f" else 8)}
         )
@@ -62,13 +65,12 @@ class FitsTarget(RawTarget):
         return pixels.byteswap(inplace=True) if np.little_endian else pixels
 
     def save(self, draft: Stored, file: IO[bytes]) -> None:
-        path = self.staging.path()
-        with leniently(), fits.open(path, memmap=False, do_not_scale_image_data=True) as hdus:
-            header = hdus[0].header
-            kept = {name: header[name] for name in ("BSCALE", "BZERO", "BLANK") if name in header}
-            # A quantisation level of zero keeps floats exact.
-            hdu = fits.CompImageHDU(
-                hdus[0].data, header, compression_type=self._codec, quantize_level=0
-            )
-            hdu.header.update(kept)
-            fits.HDUList([fits.PrimaryHDU(), hdu]).writeto(file, output_verify="ignore")
+        width = self.request.image.width
+
+        def encode(index: Index) -> list[bytes]:
+            return tiles.packed_rows(draft.read(index).reshape(-1, width), self._codec)
+
+        blocks = self.encoded(encode, max(BLOCK_BYTES // (width * draft.dtype.itemsize), 1))
+        with leniently():
+            header = fits.Header.fromstring(self.header)
+            tiles.write_tiled(file, header, self._codec, itertools.chain.from_iterable(blocks))
