@@ -145,7 +145,15 @@ def _selected(stored: Stored, wanted: Sequence[int | str]) -> Stored:
     if chosen == list(range(count)):
         return stored
     if axis < 0:
-        raise ValueError("it has one channel: leave channels out")
+        grey = replace(
+            stored,
+            shape=(*stored.shape, 1),
+            chunks=(*stored.chunks, 1),
+            axes=f"{stored.axes}C",
+            read=lambda index: stored.read(index[:-1])[..., None],
+            meaning=replace(stored.meaning, color=None, profile=None),
+        )
+        return _selected(grey, wanted)
     low, high = min(chosen), max(chosen) + 1
     apart = stored.chunks[axis] == 1
 

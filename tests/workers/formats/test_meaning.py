@@ -432,3 +432,9 @@ def test_a_region_has_the_bits_of_the_whole(steps, tmp_path):
             overwrite=True,
         )
         np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), whole[region])
+
+
+def test_a_grey_image_can_give_several_channels(tmp_path):
+    tifffile.imwrite(tmp_path / "in.tif", grey := noise((40, 30)))
+    hb.run(tmp_path / "in.tif", tmp_path / "out.npy", COPY, channels="0,0,0", bands=3)
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), np.dstack([grey] * 3))
