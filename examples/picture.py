@@ -21,15 +21,21 @@ COLOURS = [
 ]
 
 
-def picture(height: int = 1200, width: int = 1800) -> np.ndarray:
-    random = np.random.default_rng(7)
+def land(random: np.random.Generator, height: int, width: int) -> np.ndarray:
+    """Heights from 0 to 1."""
     frequency = np.hypot(np.fft.fftfreq(height)[:, None], np.fft.rfftfreq(width))
     spectrum = np.fft.rfft2(random.standard_normal((height, width))) / (frequency + 0.002) ** 2.1
-    land = np.fft.irfft2(spectrum, (height, width))
-    land = (land - land.min()) / np.ptp(land)
-    colour = np.stack(
-        [np.interp(land, HEIGHTS, channel) for channel in zip(*COLOURS, strict=True)], -1
-    )
+    heights = np.fft.irfft2(spectrum, (height, width))
+    return (heights - heights.min()) / np.ptp(heights)
+
+
+def tinted(heights: np.ndarray) -> np.ndarray:
+    return np.stack([np.interp(heights, HEIGHTS, c) for c in zip(*COLOURS, strict=True)], -1)
+
+
+def picture(height: int = 1200, width: int = 1800) -> np.ndarray:
+    random = np.random.default_rng(7)
+    colour = tinted(land(random, height, width))
     return np.clip(colour + random.normal(0, 12, colour.shape), 0, 255).astype(np.uint8)
 
 

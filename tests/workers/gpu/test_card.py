@@ -10,8 +10,7 @@ import haloband as hb
 from haloband.workers.gpu import program, tuning
 from haloband.workers.gpu.lanes import Lane
 from haloband.workers.gpu.runtime import INTERPRETED
-from tests import cases, models
-from tests.front import test_docs as docs
+from tests import cases, manual, models
 from tests.networks import test_graphs as graphs
 from tests.reference import assert_same_bits
 
@@ -185,5 +184,5 @@ def test_jobs_on_several_threads_and_in_inference_mode():
             assert_same_bits(result, expected)
 
 
-def test_the_manuals_example_runs(tmp_path, monkeypatch):
-    docs.test_examples_run("docs/gpu.md", tmp_path, monkeypatch)
+def test_the_manuals_example_runs():
+    assert sum(map(manual.run_python, manual.blocks("docs/gpu.md", "python")))
