@@ -19,7 +19,7 @@ from haloband.service.keeper import Keeper
 from haloband.service.logs import log
 from haloband.service.models import JobStatus
 from haloband.service.references import References
-from haloband.service.requests import digest, parse_request, read_document
+from haloband.service.requests import JobRequest, digest, parse_request, read_document
 from haloband.service.scheduler import Scheduler
 from haloband.service.settings import Settings
 from haloband.service.state import StateFolder, new_id
@@ -77,10 +77,9 @@ class Service:
 
     def plan(self, body: bytes) -> dict[str, Any]:
         document = read_document(body, self.limits)
-        return self._admit(document, self.references()).plan.to_dict()
+        return self._admit(parse_request(document, self.limits), self.references()).plan.to_dict()
 
-    def _admit(self, document: Any, references: References) -> runner.Job:
-        request = parse_request(document, self.limits)
+    def _admit(self, request: JobRequest, references: References) -> runner.Job:
         address, driver = self.settings.cluster, self.scheduler.driver
         # An embedded cluster has this machine's cores and GPUs, so asking does not start it.
         joined = Elsewhere(address, driver.capacity, driver.gpus)
@@ -109,28 +108,25 @@ class Service:
         mark = digest(document)
         if earlier := self._earlier(key, mark):
             return earlier, set()
+        request = parse_request(document, self.limits)
         try:
-            admitted = self._admit(document, references)
+            admitted = self._admit(request, references)
         except RefusedError:
             # A twin of this request may have got in meanwhile, and written the target.
             if earlier := self._earlier(key, mark):
                 return earlier, set()
             raise
         source, _, target = admitted.passes[0]
-        plan, steps = admitted.plan, document["steps"]
-        ops = (
-            step.partition(":")[0].strip() if isinstance(step, str) else step["op"]
-            for step in steps
-        )
+        plan = admitted.plan
         job = Job(
             id=new_id("job"),
             key=key,
             digest=mark,
             name=references.names[source.subject],
-            steps=" ".join(ops),
+            steps=" ".join(step.op for step in request.steps),
             axes=source.image.axes,
             format=target.request.format,
-            target=str(target.request.place) if document.get("target") else None,
+            target=str(target.request.place) if request.target else None,
             seconds=plan.seconds,
             eight_bit=plan.recipe.keeps_range and source.own_dtype == "uint8",
         )

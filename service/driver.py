@@ -41,8 +41,12 @@ from haloband.workers.report import Report
 from haloband.workers.threads import Threads
 
 HEARTBEAT_SECONDS = 0.5
+CENSUS_SECONDS = 5.0
+"""Between counts of the cluster's cores and GPUs, which ask its head about every node."""
+TINY_WORK = 0.05
+"""Core-seconds up to which handing a job to actors would cost more than it saves."""
 SHORT_WORK = 10.0
-"""Core-seconds up to which a job may run on the driver's own threads."""
+"""Core-seconds up to which a job does not wait for actors that have a long one."""
 LONG_SECONDS = 1.0
 """A job that is predicted to take longer than this may hold an actor for a noticeable time."""
 RESUME_HINT = re.compile(r" \(the same job will resume from .held/.*")
@@ -82,18 +86,21 @@ class Driver:
         with FileLock(self._state.lock("driver")):
             self._cluster.start(min(self._cluster.capacity(), usable_cores()))
             self._session = session.current()
+            census, due = {}, 0.0
             while self._cluster_stands():
-                capacity = self._cluster.capacity()
-                self._say("alive", capacity=capacity, gpus=self._joined_gpus(), pid=os.getpid())
+                if time.monotonic() >= due:
+                    census, due = self._census(), time.monotonic() + CENSUS_SECONDS
+                self._say("alive", **census, pid=os.getpid())
                 if self._dismissed.wait(HEARTBEAT_SECONDS):
                     self._cluster.stop()
                     break
             halt()
 
-    def _joined_gpus(self) -> int | None:
-        """Counting this machine's own would load PyTorch, which most services never need."""
-        pool = self._cluster.pool(Device(gpu=True))
-        return None if pool.session.embedded else pool.capacity()
+    def _census(self) -> dict[str, int | None]:
+        """Counting this machine's own GPUs would load PyTorch, which most services never need."""
+        embedded = self._session and self._session.embedded
+        gpus = None if embedded else self._cluster.pool(Device(gpu=True)).capacity()
+        return {"capacity": self._cluster.capacity(), "gpus": gpus}
 
     def _cluster_stands(self) -> bool:
         return session.current() is self._session and self._cluster.alive()
@@ -164,13 +171,15 @@ class Driver:
             return report
 
     def _placed(self, job: runner.Job, orders: Orders) -> runner.Job:
-        """A short job runs here if the actors have a long one, whose strips can take seconds."""
-        plan = job.plan
+        """A tiny job runs here, and so does a short one if the actors have a long one."""
+        plan, options = job.plan, job.passes[0].target.request.options
         if plan.recipe.device.gpu:
             # It has actors of its own, and this node may have no GPU.
             return job
+        work = plan.seconds * plan.workers
         longest = max(each.seconds for each in self._orders.copy().values())
-        if plan.seconds * plan.workers <= SHORT_WORK and longest > max(LONG_SECONDS, plan.seconds):
+        is_tiny = work <= TINY_WORK and not (options.workers or options.bands)
+        if is_tiny or (work <= SHORT_WORK and longest > max(LONG_SECONDS, plan.seconds)):
             return replace(job, executor=Threads())
         orders.seconds = plan.seconds
         return job

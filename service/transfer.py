@@ -20,7 +20,6 @@ from haloband.workers.formats.raw import start_flush
 IDLE_SECONDS = 60
 BATCH_BYTES = 2 << 20
 """An upload holds two such batches: one arrives while the other is written."""
-FLUSH_BYTES = 32 << 20
 RESERVE_BYTES = 256 << 20
 """Uploads leave this much of the disk for the job store."""
 
@@ -94,10 +93,9 @@ def _append(file: BinaryIO, path: Path, batch: list[bytes]) -> None:
         view = memoryview(piece)
         while view:
             view = view[file.write(view) :]
-    if (stop := file.tell() // FLUSH_BYTES) > start // FLUSH_BYTES:
-        _check_room(path, 0)
-        # The disk starts on these bytes now, so that the final sync has little left to do.
-        start_flush(file.fileno(), (stop - 1) * FLUSH_BYTES, FLUSH_BYTES)
+    _check_room(path, 0)
+    # The disk starts on these bytes now, so that the final sync has little left to do.
+    start_flush(file.fileno(), start, file.tell() - start)
 
 
 class Download(FileResponse):

@@ -147,9 +147,10 @@ def network(path):
 
 def test_a_network_travels_with_its_external_weights(client, tmp_path):
     pipeline = hb.Pipeline.load(network(tmp_path / "net.onnx"))
-    for steps in (pipeline, ["onnx:model=net.onnx"]):
+    for steps in (pipeline, ["onnx:model=net.onnx"], ["net.onnx"]):
         client.run("in.npy", "out.npy", steps, overwrite=True)
         np.testing.assert_array_equal(np.load("out.npy"), pipeline(ARRAY))
+        assert next(client.jobs()).steps == ["onnx"]
 
 
 def test_a_real_network_gives_the_local_bits(client):
@@ -196,6 +197,16 @@ def test_waiting_ends_with_a_timeout_or_a_cancellation(service, client):
     job.cancel()
     with pytest.raises(hb.CancelledError):
         job.wait()
+
+
+def test_a_progress_function_that_raises_stops_the_job(service, client):
+    def progress(done):
+        raise ZeroDivisionError
+
+    service.http.delete(f"/v1/jobs/{service.submit_endless()}")
+    with pytest.raises(ZeroDivisionError):
+        client.run("server:endless.npy", "out.tif", HEAVY, progress=progress)
+    assert next(client.jobs()).state == "cancelled"
 
 
 def test_refusals_change_nothing(service, client, tmp_path):

@@ -8,6 +8,7 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import tifffile
 import zarr
@@ -269,6 +270,22 @@ def test_the_plan_is_that_of_a_local_call(service, tmp_path):
     body = {"source": service.upload(ARRAY), "steps": BLUR, "options": options}
     plan = service.http.post("/v1/plan", json=body).json()
     assert plan["band_rows"] == hb.plan(tmp_path / "in.npy", BLUR, **options).to_dict()["band_rows"]
+
+
+def test_a_tiny_job_does_not_go_through_ray(service):
+    source, steps = service.upload(ARRAY), ["standardize", *BLUR]
+    results = [service.result(service.submit(source, steps, options=o)) for o in ({}, {"bands": 2})]
+    assert results[0].read() == results[1].read()
+    actors = [each for each in service.family() if "ray::" in " ".join(each.cmdline())]
+    assert actors
+    try:
+        for actor in actors:
+            actor.suspend()
+        assert service.wait(service.submit(source))["report"]["retries"] == 0
+        assert all(actor.status() == psutil.STATUS_STOPPED for actor in actors)
+    finally:
+        for actor in actors:
+            actor.resume()
 
 
 def test_resources_above_the_services_are_capped(service):

@@ -1,16 +1,14 @@
 """The client: `run` as on this machine, and `submit` to come back later."""
 
-import contextlib
 import json
 import os
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
-import httpx
 from numpy.typing import DTypeLike
 
-from haloband.client.connection import Connection, Unavailable
+from haloband.client.connection import Connection
 from haloband.client.job import Progress, RemoteJob, staging_for
 from haloband.client.sending import Sender, remote_name
 from haloband.jobs import Region, Size
@@ -91,10 +89,10 @@ class Client:
                 job.download(target, overwrite=overwrite, progress=_part(progress, "download"))
             elif progress:
                 progress(1.0)
-        except KeyboardInterrupt:
-            with contextlib.suppress(HalobandError, Unavailable, httpx.TransportError):
-                if job:
-                    self._connection.call_once("POST", f"jobs/{job.id}/cancel", timeout=5)
+        except BaseException as error:
+            # Ctrl-C, or a `progress` that raises, would stop a job on this machine too.
+            if job and not isinstance(error, HalobandError):
+                self._connection.tidy("POST", f"jobs/{job.id}/cancel")
             raise
         finally:
             sender.withdraw()
@@ -150,12 +148,11 @@ class Client:
 
     def jobs(self) -> Iterator[JobStatus]:
         """Every job that the service has, newest first."""
-        page = JobPage.model_validate(self._connection.call("GET", "jobs"))
-        yield from page.jobs
-        while page.next is not None:
-            answer = self._connection.call("GET", "jobs", params={"cursor": page.next})
-            page = JobPage.model_validate(answer)
+        query: dict[str, int | None] = {}
+        while None not in query.values():
+            page = JobPage.model_validate(self._connection.call("GET", "jobs", params=query))
             yield from page.jobs
+            query = {"cursor": page.next}
 
     def _submit(
         self,

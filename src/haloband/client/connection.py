@@ -4,12 +4,12 @@ import random
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import httpx
 
-from haloband.planner.errors import JobError, RefusedError
+from haloband.planner.errors import HalobandError, JobError, RefusedError
 
 T = TypeVar("T")
 
@@ -17,6 +17,7 @@ TEMPORARY = {408, 429, 502, 503, 504}
 FIRST_CONTACT = 5.0
 """Seconds of patience with a service that has never answered: its address may be wrong."""
 LONGEST_PAUSE = 2.0
+TIDY_SECONDS = 5.0
 TIMEOUT = httpx.Timeout(300, connect=10)
 
 
@@ -65,6 +66,11 @@ class Connection:
                 raise RefusedError(
                     f"{self._url} is not a haloband service: check the URL"
                 ) from None
+
+    def tidy(self, method: str, path: str) -> None:
+        """One short try at cleaning up, whose failure must not hide the outcome of a job."""
+        with suppress(HalobandError, Unavailable, httpx.TransportError):
+            self.call_once(method, path, timeout=TIDY_SECONDS)
 
     def persist(self, attempt: Callable[[], T], headway: Callable[[], object] = lambda: 0) -> T:
         """Repeats `attempt` until it works. Patience starts anew whenever `headway` changes."""

@@ -15,11 +15,15 @@ from haloband.service.models import JobStatus
 from haloband.service.results import is_store
 from haloband.workers.formats.faults import explained
 from haloband.workers.formats.places import LocalPlace, Location, locate, sync
+from haloband.workers.formats.raw import start_flush
 from haloband.workers.formats.staging import Staging
 from haloband.workers.report import Report
 from haloband.workers.resume.claims import claimed
 
 Progress = Callable[[float], None] | None
+
+FLUSH_BYTES = 4 << 20
+"""The disk starts on this much of a download at a time, so that the last sync has little to do."""
 
 
 def staging_for(target: Location, overwrite: bool) -> Staging:
@@ -113,7 +117,11 @@ class RemoteJob:
             if response.status_code != httpx.codes.PARTIAL_CONTENT:
                 file.truncate(file.seek(0))
             size = file.tell() + int(response.headers.get("Content-Length", 0))
+            flushed = file.tell()
             for piece in response.iter_raw():
                 file.write(piece)
+                if file.tell() >= flushed + FLUSH_BYTES:
+                    start_flush(file.fileno(), flushed, FLUSH_BYTES)
+                    flushed += FLUSH_BYTES
                 if progress and size:
                     progress(file.tell() / size)

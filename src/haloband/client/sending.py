@@ -11,13 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import httpx
 import numpy as np
 
-from haloband.client.connection import Connection, Unavailable
+from haloband.client.connection import Connection
 from haloband.client.job import Progress
 from haloband.pipeline import Pipeline
-from haloband.planner.errors import HalobandError, RefusedError
+from haloband.planner.errors import RefusedError
 from haloband.planner.onnx.model import Model
 from haloband.planner.steps.base import Step
 from haloband.service.results import pack
@@ -110,9 +109,8 @@ class Sender:
 
     def withdraw(self) -> None:
         """Removes its uploads. Any that stay will expire."""
-        with contextlib.suppress(HalobandError, Unavailable, httpx.TransportError):
-            while self.sent:
-                self.connection.call_once("DELETE", f"files/{self.sent.pop()}", timeout=10)
+        while self.sent:
+            self.connection.tidy("DELETE", f"files/{self.sent.pop()}")
 
 
 def _packed(store: Path, scratch: Path) -> Path:
