@@ -66,15 +66,16 @@ def admit(
         options = capped(request.options, settings.limits, executor)
         options = options.model_copy(update={"cluster": settings.cluster})
         steps = load_steps(request.steps, references)
-        if request.target and target:
-            name = target_format(LocalPlace(Path(request.target)), options)
+        if named := request.target or request.suffix:
+            name = target_format(LocalPlace(Path(named)), options)
+            options = options.model_copy(update={"format": name})
+        if target:
             scratch = str(spare) if URL.match(target) else None
-            options = options.model_copy(update={"format": name, "scratch": scratch})
+            options = options.model_copy(update={"scratch": scratch})
             job = runner.prepare(source, target, steps, options, executor)
         else:
-            job = prepare_stored(
-                source, references.name(spare / "result", "result"), steps, options, executor
-            )
+            stored = references.name(spare / f"result{request.suffix}", "result")
+            job = prepare_stored(source, stored, steps, options, executor)
     check_plan(job.plan, settings.limits)
     return job
 

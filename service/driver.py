@@ -8,7 +8,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import sys
@@ -167,7 +166,7 @@ class Driver:
             report = job.run(tracker.on_strip, orders.cancel, ask if request.target else None)
             if not request.target:
                 with explained(JobError, "store", "result"):
-                    self._keep(job_id, orders)
+                    self._keep(job_id, request.suffix, orders)
             return report
 
     def _placed(self, job: runner.Job, orders: Orders) -> runner.Job:
@@ -184,16 +183,11 @@ class Driver:
         orders.seconds = plan.seconds
         return job
 
-    def _keep(self, job_id: str, orders: Orders) -> None:
+    def _keep(self, job_id: str, suffix: str, orders: Orders) -> None:
         """Leaves a stored result as one file that would survive a power cut."""
         result = self._state.result(job_id)
-        if result.is_dir():
-            archive = result.with_suffix(".zip")
-            results.pack(result, archive, orders.check)
-            shutil.rmtree(result)
-            archive.rename(result)
-            sync([result, result.parent])
-        sync([self._state.held])
+        results.settle(result.with_suffix(suffix), result, orders.check)
+        sync([result, result.parent, self._state.held])
 
 
 def halt() -> NoReturn:

@@ -13,7 +13,6 @@ from numpy.lib import format as npy
 from haloband.planner.image import IN_MEMORY, Array
 from haloband.planner.options import Options
 from haloband.planner.plan import Plan
-from haloband.planner.recipe import marker
 from haloband.planner.steps import parse_steps
 from haloband.planner.steps.base import Step, network_channels
 from haloband.service import results
@@ -21,7 +20,6 @@ from haloband.service.admission import capped, check_plan, count_weights, load_s
 from haloband.service.references import References
 from haloband.service.requests import read_options, read_steps
 from haloband.service.state import StateFolder, new_id, plain_name
-from haloband.workers.cpu.unit import host_unit
 from haloband.workers.executor import Ledger
 from haloband.workers.executors import plan_for
 from haloband.workers.formats.arrays import ArrayImage
@@ -30,6 +28,7 @@ from haloband.workers.formats.npy import header_for
 from haloband.workers.gauge import Gauge
 from haloband.workers.passes import recipe_for
 from haloband.workers.report import Report
+from haloband.workers.runner import report_of
 from haloband.workers.threads import Threads
 
 FILE_OPTIONS = ("compression", "chunks", "shards", "pyramid", "hdu", "series", "level")
@@ -97,25 +96,7 @@ def _in_memory(array: Array, plan: Plan, steps: Sequence[Step], options: Options
         out = content[len(header) :].view(result.dtype).reshape(result.shape)
         ledger = Ledger(plan, ArrayImage(result, out))
         Threads().execute(array_source(array, options, network_channels(steps)), ledger)
-    report = Report(
-        shape=result.shape,
-        axes=result.axes,
-        dtype=plan.dtype,
-        nodata=marker(result),
-        format="npy",
-        seconds=time.perf_counter() - started,
-        bands=plan.bands,
-        workers=plan.workers,
-        halo_bytes=ledger.halo_bytes,
-        halo_bytes_rebuilt=ledger.halo_bytes_rebuilt,
-        peak_memory=gauge.rise // plan.workers,
-        rows_resumed=ledger.rows_resumed,
-        retries=ledger.retries,
-        clipped=ledger.clipped,
-        vector_unit=host_unit().name,
-        device=options.device,
-    )
-    return Result(content.data, report)
+    return Result(content.data, report_of([ledger], started, gauge, "npy"))
 
 
 def _through_files(
@@ -131,8 +112,7 @@ def _through_files(
         job = prepare_stored(*paths, steps, options, Threads())
         check_plan(job.plan, references.settings.limits, "run_")
         report = job.run()
-        if target.is_dir():
-            results.pack(target, target := target.with_suffix(".zip"))
+        results.settle(target, target)
         return Result(target.read_bytes(), report)
     finally:
         state.remove(owner)

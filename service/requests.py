@@ -23,6 +23,8 @@ class JobRequest:
     steps: tuple[Step, ...]
     """Their files are still the caller's references."""
     options: Options
+    suffix: str
+    """A stored result is written as a target with this ending would be."""
 
 
 def read_document(body: bytes | str, limits: Limits) -> Any:
@@ -47,7 +49,10 @@ def parse_request(document: Any, limits: Limits) -> JobRequest:
     options = read_options(values | {"format": name or values.get("format")}, limits)
     conform("options", values)
     steps = read_steps(document["steps"], limits)
-    return JobRequest(document["source"], document.get("target"), steps, options)
+    target, suffix = document.get("target"), document.get("suffix") or ""
+    if target and suffix:
+        raise RefusedError("a target has its own suffix: leave suffix out")
+    return JobRequest(document["source"], target, steps, options, suffix)
 
 
 def read_options(values: dict[str, Any], limits: Limits) -> Options:

@@ -1,5 +1,6 @@
 """How a result travels: as one file, with a name and a media type."""
 
+import shutil
 import stat
 import zipfile
 from collections.abc import Callable, Iterator
@@ -29,9 +30,21 @@ def result_name(source: str, format: str) -> str:
     """A name that is safe in a header and in any folder."""
     stem = PurePosixPath(source.replace("\\", "/")).name.partition(".")[0]
     stem = "".join(c if c.isalnum() or c in " -_" else "_" for c in stem[:60]).strip()
+    return f"{stem or 'image'}-result{usual_suffix(format)}{'.zip' * is_store(format)}"
+
+
+def usual_suffix(format: str) -> str:
     suffixes = FORMATS[format].suffixes or FORMATS[FORMATS[format].module].suffixes
-    suffix = next((each for each in suffixes if each.endswith(".tif")), suffixes[0])
-    return f"{stem or 'image'}-result{suffix}{'.zip' * is_store(format)}"
+    return next((each for each in suffixes if each.endswith(".tif")), suffixes[0])
+
+
+def settle(made: Path, file: Path, check: Callable[[], None] = lambda: None) -> None:
+    """Moves a result to `file`. A store is zipped on the way."""
+    if made.is_dir():
+        pack(made, archive := file.with_suffix(".zip"), check)
+        shutil.rmtree(made)
+        made = archive
+    made.replace(file)
 
 
 def pack(store: Path, archive: Path, check: Callable[[], None] = lambda: None) -> None:

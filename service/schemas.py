@@ -15,6 +15,7 @@ from pydantic_core import core_schema
 from haloband.planner.errors import RefusedError
 from haloband.planner.options import Options
 from haloband.planner.steps import STEPS
+from haloband.workers.formats.table import SUFFIXES
 
 Schema = dict[str, Any]
 
@@ -101,6 +102,10 @@ def _job_schema(step: Schema, options: Schema) -> Schema:
             "steps": {"type": "array", "items": step},
             "target": optional | {"description": "A path or URL; else the result is stored."},
             "format": optional | {"description": "Of the result, such as tiff, cog, zarr or png."},
+            "suffix": {
+                "enum": [*SUFFIXES, None],
+                "description": "A stored result is written as a target with this ending would be.",
+            },
             "options": {"anyOf": [options, {"type": "null"}]},
         },
     }

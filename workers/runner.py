@@ -63,32 +63,12 @@ class Job:
             Ledger(each.plan, each.target, on_strip and self._share(number, on_strip), cancel)
             for number, each in enumerate(self.passes)
         ]
-        unit = host_unit().name
         if isinstance(self.executor, Threads):
             # The code that runs leaves is part of a worker's idle size.
             leaves_for(plan)
 
         def report() -> Report:
-            result, on_actors = plan.recipe.result, max(ledger.peak_memory for ledger in ledgers)
-            return Report(
-                shape=result.shape,
-                axes=result.axes,
-                dtype=result.dtype.name,
-                nodata=marker(result),
-                image=source.name,
-                format=target.request.format,
-                seconds=time.perf_counter() - started,
-                bands=plan.bands,
-                workers=ledgers[0].workers or plan.workers,
-                halo_bytes=sum(ledger.halo_bytes for ledger in ledgers),
-                halo_bytes_rebuilt=sum(ledger.halo_bytes_rebuilt for ledger in ledgers),
-                peak_memory=on_actors or gauge.rise // plan.workers,
-                rows_resumed=ledgers[0].rows_resumed,
-                retries=sum(ledger.retries for ledger in ledgers),
-                clipped=ledgers[0].clipped,
-                vector_unit=unit,
-                device=target.request.options.device,
-            )
+            return report_of(ledgers, started, gauge, target.request.format, source.name)
 
         with Attempt(self.origin, [each.target for each in self.passes], self.key()) as attempt:
             try:
@@ -111,6 +91,33 @@ class Job:
         sizes = [each.plan.recipe.result.nbytes for each in self.passes]
         before, total = sum(sizes[:number]), sum(sizes)
         return lambda strip, done: on_strip(strip, (before + done * sizes[number]) / total)
+
+
+def report_of(
+    ledgers: Sequence[Ledger], started: float, gauge: Gauge, format: str, image: str = ""
+) -> Report:
+    """`ledgers` are those of the result and of its overviews."""
+    first, plan = ledgers[0], ledgers[0].plan
+    result, on_actors = plan.recipe.result, max(ledger.peak_memory for ledger in ledgers)
+    return Report(
+        shape=result.shape,
+        axes=result.axes,
+        dtype=result.dtype.name,
+        nodata=marker(result),
+        image=image,
+        format=format,
+        seconds=time.perf_counter() - started,
+        bands=plan.bands,
+        workers=first.workers or plan.workers,
+        halo_bytes=sum(ledger.halo_bytes for ledger in ledgers),
+        halo_bytes_rebuilt=sum(ledger.halo_bytes_rebuilt for ledger in ledgers),
+        peak_memory=on_actors or gauge.rise // plan.workers,
+        rows_resumed=first.rows_resumed,
+        retries=sum(ledger.retries for ledger in ledgers),
+        clipped=first.clipped,
+        vector_unit=host_unit().name,
+        device="cuda" if plan.recipe.device.gpu else "cpu",
+    )
 
 
 def prepare(

@@ -85,6 +85,26 @@ def test_zarr_goes_up_and_comes_down_as_a_folder(client):
     np.testing.assert_array_equal(zarr.open_array("out.zarr")[...], BLURRED(ARRAY))
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("out.fits.fz", {"dtype": "same"}),
+        ("out.ome.zarr", {"format": "zarr2"}),
+        ("OUT.TIFF", {"format": "tif"}),
+        ("out.dat", {"format": "npy"}),
+    ],
+)
+def test_a_targets_name_means_what_it_does_here(client, tmp_path, name, options):
+    def contents(folder):
+        files = [path for path in (tmp_path / folder).rglob("*") if path.is_file()]
+        return {path.relative_to(tmp_path / folder): path.read_bytes() for path in files}
+
+    for folder, run in (("local", hb.run), ("remote", client.run)):
+        (tmp_path / folder).mkdir()
+        run("in.npy", f"{folder}/{name}", BLUR, workers=1, **options)
+    assert contents("remote") == contents("local") != {}
+
+
 def test_a_store_goes_up_with_all_that_its_links_lead_to(client, tmp_path):
     zarr.create_array("in.zarr", data=ARRAY, chunks=(64, 64))
     (tmp_path / "in.zarr/c/1").rename(tmp_path / "row")

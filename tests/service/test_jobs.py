@@ -288,6 +288,13 @@ def test_a_tiny_job_does_not_go_through_ray(service):
             actor.resume()
 
 
+def test_a_suffix_is_a_known_one_and_for_stored_results_only(service):
+    source = service.upload(ARRAY)
+    assert service.wait(service.submit(source, suffix=".ome.tif"))["format"] == "ome-tiff"
+    assert "suffix" in problem(service.post(source, suffix="/../x.tif"), 422)
+    assert "leave suffix out" in problem(service.post(source, suffix=".fz", target="a.fits"), 422)
+
+
 def test_resources_above_the_services_are_capped(service):
     job = service.submit(
         service.upload(ARRAY), options={"workers": 4000, "memory": "9TiB", "bands": 64}

@@ -3,7 +3,7 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from numpy.typing import DTypeLike
@@ -17,8 +17,9 @@ from haloband.planner.errors import HalobandError, RefusedError
 from haloband.planner.options import Options, parse_options
 from haloband.planner.steps import StepLike, parse_steps
 from haloband.service.models import JobPage, JobStatus
+from haloband.service.results import usual_suffix
 from haloband.workers.formats.places import Location
-from haloband.workers.formats.table import target_format
+from haloband.workers.formats.table import SUFFIXES, target_format
 from haloband.workers.report import Report
 
 SHARES = {"upload": (0.0, 0.2), "job": (0.2, 0.8), "download": (0.8, 1.0)}
@@ -78,12 +79,10 @@ class Client:
     ) -> Report:
         """As `haloband.run`, on the service. Ctrl-C cancels the job there."""
         options, theirs = _options(locals()), remote_name(target)
-        if theirs is None:
-            name = target_format(staging_for(target, overwrite).target, options)
-            options = options.model_copy(update={"format": name})
+        where = {"target": theirs} if theirs else _stored_like(target, options)
         sender, job = Sender(self._connection), None
         try:
-            job = self._submit(sender, source, theirs, pipeline, options, _part(progress, "upload"))
+            job = self._submit(sender, source, where, pipeline, options, _part(progress, "upload"))
             report = job.wait(progress=_part(progress, "job"))
             if theirs is None:
                 job.download(target, overwrite=overwrite, progress=_part(progress, "download"))
@@ -134,7 +133,7 @@ class Client:
             )
         sender = Sender(self._connection)
         try:
-            return self._submit(sender, source, theirs, pipeline, options, None)
+            return self._submit(sender, source, {"target": theirs}, pipeline, options, None)
         except RefusedError:
             sender.withdraw()
             raise
@@ -158,7 +157,7 @@ class Client:
         self,
         sender: Sender,
         source: Location,
-        target: str | None,
+        where: Mapping[str, str | None],
         pipeline: Pipeline | Sequence[StepLike],
         options: Options,
         progress: Progress,
@@ -167,8 +166,8 @@ class Client:
         body = {
             "steps": [sender.step(step) for step in steps],
             "source": sender.reference(source, progress),
-            "target": target,
-            "options": json.loads(options.model_dump_json(exclude_defaults=True)),
+            **where,
+            "options": json.loads(options.model_dump_json(exclude_defaults=True, exclude={*where})),
         }
         # The key makes it safe to send again a request whose answer was lost.
         headers = {"Idempotency-Key": str(uuid.uuid4()), "Content-Type": "application/json"}
@@ -178,6 +177,16 @@ class Client:
 
 def _options(arguments: dict[str, Any]) -> Options:
     return parse_options({name: arguments.get(name) for name in Options.model_fields})
+
+
+def _stored_like(target: Location, options: Options) -> dict[str, str]:
+    """The fields of a job whose stored result is what `target` would hold."""
+    place = staging_for(target, options.overwrite).target
+    name = target_format(place, options)
+    suffix = max(filter(place.name.lower().endswith, SUFFIXES), key=len, default=None)
+    return {"format": name} | (
+        {"suffix": suffix} if suffix and suffix != usual_suffix(name) else {}
+    )
 
 
 def _part(progress: Progress, name: str) -> Progress:
