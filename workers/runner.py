@@ -150,8 +150,13 @@ def prepare(
     return job
 
 
+@cache
+def _machine_memory() -> int:
+    return psutil.virtual_memory().total
+
+
 def _check_fits_here(need: int) -> None:
-    if need > (has := psutil.virtual_memory().total):
+    if need > (has := _machine_memory()):
         raise RefusedError(
             f"the job needs {describe_bytes(need)} and this machine has {describe_bytes(has)}: "
             "use a source and a target that are tiled, such as TIFF or Zarr"

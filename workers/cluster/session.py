@@ -179,7 +179,9 @@ def private_ray() -> Iterator[None]:
         silent = mock.patch.object(Node, "start_api_server", _ignore)
         # Where Ray's extras are installed, each node would also run a far larger agent for it.
         small = mock.patch("ray._private.utils.get_dashboard_dependency_error", ImportError)
-        with silent, small:
+        # Nothing scales this Ray or reads its logs, and each of these takes half a second to start.
+        bare = mock.patch.multiple(Node, start_monitor=_ignore, start_log_monitor=_ignore)
+        with silent, small, bare:
             yield
 
 

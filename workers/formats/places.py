@@ -120,8 +120,8 @@ class Place(ABC):
         return [self]
 
     @abstractmethod
-    def present(self, places: Sequence["Place"]) -> list["Place"]:
-        """Those of `places`, which lie in the same kind of storage, that are files."""
+    def beside(self, names: Sequence[str]) -> list[str]:
+        """Those of `names` that are files in the same folder as this."""
 
     @abstractmethod
     def stamps(self) -> Iterator[Stamp]:
@@ -268,7 +268,9 @@ class LocalPlace(Place):
         return [entry.name for entry in self.path.iterdir() if not entry.is_dir()]
 
     def holds(self, other: Place) -> bool:
-        return isinstance(other, LocalPlace) and self.path in other.path.parents
+        return isinstance(other, LocalPlace) and other.address.startswith(
+            f"{self.address.rstrip('/')}/"
+        )
 
     @property
     def address(self) -> str:
@@ -277,9 +279,10 @@ class LocalPlace(Place):
     def aliases(self) -> list[Place]:
         return [LocalPlace(path) for path in (self.link, self.path) if path]
 
-    def present(self, places: Sequence[Place]) -> list[Place]:
+    def beside(self, names: Sequence[str]) -> list[str]:
+        folder = self.path.parent
         # Unlike `Path.is_file`, this does not raise for a name that is too long.
-        return [place for place in places if os.path.isfile(place.address)]  # noqa: PTH113
+        return [name for name in names if os.path.isfile(f"{folder}/{name}")]  # noqa: PTH113
 
     def stamps(self) -> Iterator[Stamp]:
         pending, seen = [("", str(self.path))], set()

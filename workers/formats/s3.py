@@ -172,15 +172,15 @@ class BucketPlace(Place):
     def holds(self, other: Place) -> bool:
         return isinstance(other, BucketPlace) and str(other).startswith(f"{self}/")
 
-    def present(self, places: Sequence[Place]) -> list[Place]:
-        def is_file(place: Place) -> bool:
+    def beside(self, names: Sequence[str]) -> list[str]:
+        def is_file(name: str) -> bool:
             # To a caller who may not list a bucket, a missing key is forbidden.
             with suppress(PermissionDeniedError):
-                return place.is_file()
+                return self.sibling(name).is_file()
             return False
 
         with ThreadPoolExecutor(4 * REQUESTS) as pool:
-            return list(itertools.compress(places, pool.map(is_file, places)))
+            return list(itertools.compress(names, pool.map(is_file, names)))
 
     def stamps(self) -> Iterator[Stamp]:
         store = connect(self.bucket)

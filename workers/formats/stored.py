@@ -133,6 +133,12 @@ def shape_of(index: Index) -> tuple[int, ...]:
     return tuple(span.stop - span.start for span in index)
 
 
+def shape_in(image: Image, axes: str) -> tuple[int, ...]:
+    """The image's lengths along `axes`, which may add or leave out those of length one."""
+    lengths = dict(zip(image.axes, image.shape, strict=True))
+    return tuple(lengths.get(name, 1) for name in axes)
+
+
 def cells(index: Index, chunks: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Index, Index]]:
     """Each chunk that `index` touches: its number by axis, and their overlap within each."""
     axes = []

@@ -15,7 +15,15 @@ from haloband.workers.formats.faults import explained
 from haloband.workers.formats.meaning import Meaning
 from haloband.workers.formats.places import Place
 from haloband.workers.formats.staging import Staging
-from haloband.workers.formats.stored import Index, Stored, from_box, locate_box, shape_of, to_box
+from haloband.workers.formats.stored import (
+    Index,
+    Stored,
+    from_box,
+    locate_box,
+    shape_in,
+    shape_of,
+    to_box,
+)
 
 SMALLEST_LEVEL = 256
 """Overviews are added until one is no larger than this."""
@@ -135,9 +143,7 @@ class FileTarget(ABC):
 
     def shape(self, level: int = 0) -> tuple[int, ...]:
         """In the file's order."""
-        image = self.levels[level]
-        lengths = dict(zip(image.axes, image.shape, strict=True))
-        return tuple(lengths.get(name, 1) for name in self.axes)
+        return shape_in(self.levels[level], self.axes)
 
     def check(self) -> None:
         """Refuses a target that is in the way or has no room. Changes nothing."""

@@ -24,7 +24,7 @@ from haloband.workers import runner
 from haloband.workers.formats import jpeg, png
 from haloband.workers.formats.places import locate
 from haloband.workers.formats.source import open_source
-from haloband.workers.formats.tiff import segments, write
+from haloband.workers.formats.tiff import plain, write
 from tests.workers.formats.helpers import BLUR, COPY, as_read, gdal, noise, write_geotiff
 
 TYPES = ["bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
@@ -108,7 +108,7 @@ def test_predictors_as_gdal_writes_and_reads_them(
     interleave, order, dtype, predictor, layout, tmp_path, monkeypatch
 ):
     """Thin strips are decoded a few at a time, and the last few are fewer."""
-    monkeypatch.setattr(segments, "THIN_STRIPS", 4000)
+    monkeypatch.setattr(plain, "THIN_STRIPS", 4000)
     planes, path = noise((3, 50, 70), dtype), tmp_path / "in.tif"
     settings = {"predictor": predictor, "interleave": interleave, "endianness": order, **layout}
     write_geotiff(path, planes, compress="deflate", **settings)
@@ -436,13 +436,13 @@ def test_parts_come_in_any_order_from_several_writers_and_twice(tmp_path):
 )
 def test_each_chunk_is_decoded_once(layout, tmp_path, monkeypatch):
     tifffile.imwrite(tmp_path / "in.tif", noise((2048, 1024)), compression="zstd", **layout)
-    decoded, original = [], segments.PlainSegments._decoded
+    decoded, original = [], plain.PlainSegments._decoded
 
     def counted(self, page, places):
         decoded.extend(places)
         return original(self, page, places)
 
-    monkeypatch.setattr(segments.PlainSegments, "_decoded", counted)
+    monkeypatch.setattr(plain.PlainSegments, "_decoded", counted)
     whole = layout.get("rowsperstrip") == 2048
     hb.run(tmp_path / "in.tif", tmp_path / "out.tif", BLUR, bands=16, workers=1 + whole, chunks=64)
     assert len(decoded) == len(set(decoded)) > 0

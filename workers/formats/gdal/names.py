@@ -40,17 +40,15 @@ def attendants(image: str) -> set[str]:
 
 def side_files(image: Place) -> dict[Side, Place]:
     """Those that exist. For a link, those beside it come before those beside the file."""
-    wanted = {
-        alias.sibling(name): side
-        for alias in image.aliases()
-        for side, names in side_names(alias.name).items()
-        for name in names
-    }
-    return {wanted[place]: place for place in reversed(image.present(list(wanted)))}
+    found: dict[Side, Place] = {}
+    for alias in reversed(image.aliases()):
+        sides = {name: side for side, names in side_names(alias.name).items() for name in names}
+        found |= {sides[name]: alias.sibling(name) for name in reversed(alias.beside(list(sides)))}
+    return found
 
 
 def remove_private(image: Place) -> None:
     """GDAL would apply an earlier image's overviews, mask and notes to the one now at `image`."""
-    named = [alias.sibling(alias.name + ending) for alias in image.aliases() for ending in PRIVATE]
-    for place in image.present(named):
-        place.remove()
+    for alias in image.aliases():
+        for name in alias.beside([alias.name + ending for ending in PRIVATE]):
+            alias.sibling(name).remove()

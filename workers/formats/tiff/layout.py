@@ -13,7 +13,7 @@ from tifffile import COMPRESSION, FILETYPE, TiffFile, TiffPage, TiffWriter
 
 from haloband.planner.image import Image
 from haloband.workers.formats.meaning import COLORS, Meaning
-from haloband.workers.formats.stored import microscopy_axes
+from haloband.workers.formats.stored import microscopy_axes, shape_in
 from haloband.workers.formats.target import Request
 from haloband.workers.formats.tiff import dialects, tags
 
@@ -72,8 +72,7 @@ class Layout:
         return self.kind == "cog" and not self.planar
 
     def shape(self, level: int) -> tuple[int, ...]:
-        image = self.levels[level]
-        return tuple(image.shape[image.axes.index(name)] for name in self.axes)
+        return shape_in(self.levels[level], self.axes)
 
     def grid(self, level: int) -> tuple[int, ...]:
         """How many segments lie along each axis."""

@@ -10,23 +10,17 @@ from tifffile import COMPRESSION, TIFF, TiffFrame, TiffPage
 
 from haloband.planner.image import Array
 from haloband.workers.formats import buffers
-from haloband.workers.formats.places import Blob
-from haloband.workers.formats.raw import as_bytes
+from haloband.workers.formats.places import SMALL_READ, Blob
 from haloband.workers.formats.stored import Index, Stored, cells, shape_of
-from haloband.workers.formats.tiff import predictors
 
 Page = TiffPage | TiffFrame
 JPEG_CODECS = (6, 7, 33007, 34892)
 DECODE_RATE = 6e8
 BEST_RATIO = {1: 1, 5: 4096, 8: 1032, 32773: 128, 32946: 1032}
 """By codec, the most bytes that one stored byte can stand for."""
-PLAIN_CODECS = (1, 5, 8, 32946, 50000)
-"""None, LZW, Deflate under both its numbers, and zstd."""
-THIN_STRIPS = 256 << 10
-"""Strips are decoded together up to this many bytes."""
 
 
-def _decodable_type(key: TiffPage) -> np.dtype[Any]:
+def decodable_type(key: TiffPage) -> np.dtype[Any]:
     """Refuses layouts that the codecs fail on, or decode to other numbers."""
     if key.dtype is None:
         raise ValueError(f"its {key.bitspersample}-bit samples are not supported")
@@ -48,7 +42,7 @@ class Segments:
     ) -> None:
         key = pages[0].keyframe
         assert key is not None
-        self._dtype = _decodable_type(key)
+        self._dtype = decodable_type(key)
         self._blob, self._pages, self._key, self._fill = blob, pages, key, fill or 0
         self._shape = shape
         # A page is (planes, depth, rows, columns, samples).
@@ -86,7 +80,7 @@ class Segments:
         for inner, axis in self._inner.items():
             chunks[axis] = self._segment[inner]
         decoded = math.prod(self._segment) * self._dtype.itemsize
-        packed = max(max(page.databytecounts) for page in self._pages) + THIN_STRIPS
+        packed = max(max(page.databytecounts) for page in self._pages) + SMALL_READ[1]
         codec = getattr(self._key.compression, "name", "none").lower()
         return Stored(
             self._shape,
@@ -136,84 +130,3 @@ class Segments:
         if pixels is not None:
             return pixels.reshape(1, *pixels.shape[:2], self._segment[-1])
         return self._decode(data, place, jpegtables=page.jpegtables, jpegheader=key.jpegheader)[0]
-
-
-class PlainSegments(Segments):
-    """Whole samples under a general codec, with no segment left out.
-
-    Thin strips, which most programs write, are decoded into one array that counts as a segment.
-    """
-
-    def __init__(self, blob: Blob, pages: Sequence[Page], shape: tuple[int, ...]) -> None:
-        super().__init__(blob, pages, shape, None)
-        key, (_, _, rows, *row) = self._key, self._segment
-        self._decompress = TIFF.DECOMPRESSORS[key.compression]
-        self._stored_as = self._dtype.newbyteorder(key.parent.byteorder)
-        self._row_bytes = math.prod(row) * self._dtype.itemsize
-        self._rows, self._down = rows, self._counts[2]
-        """Of one strip or tile, and how many of them lie down a plane."""
-        thin = 1 if key.is_tiled else THIN_STRIPS // (rows * self._row_bytes)
-        self._joined = min(max(thin, 1), self._down)
-        self._segment = (1, 1, rows * self._joined, *row)
-        self._counts[2] = -(-self._down // self._joined)
-
-    @staticmethod
-    def suits(pages: Sequence[Page]) -> bool:
-        key = pages[0].keyframe
-        assert key is not None
-        dtype = _decodable_type(key)
-        predictor = predictors.FLOATS if dtype.kind == "f" else predictors.INTEGERS
-        return (
-            key.compression in PLAIN_CODECS
-            and key.bitspersample == 8 * dtype.itemsize
-            and key.predictor in (predictors.NONE, predictor)
-            and (key.fillorder, key.imagedepth, key.tiledepth, key.is_subsampled)
-            == (1, 1, 1, False)
-            and all(all(page.dataoffsets) and all(page.databytecounts) for page in pages)
-        )
-
-    def _members(self, place: int) -> range:
-        if self._joined == 1:
-            return range(place, place + 1)
-        plane, number = divmod(place, self._counts[2])
-        return range(plane * self._down, (plane + 1) * self._down)[number * self._joined :][
-            : self._joined
-        ]
-
-    def _decoded(self, page: Page, places: list[int]) -> Iterator[tuple[int, Array | None]]:
-        key, offsets, sizes = self._key, page.dataoffsets, page.databytecounts
-        runs = sorted(
-            zip(map(self._members, places), places, strict=True), key=lambda r: offsets[r[0][0]]
-        )
-        packed = self._blob.read([(offsets[n], sizes[n]) for members, _ in runs for n in members])
-        # Each is copied out before the next is decoded.
-        pixels = np.empty(self._segment[1:], self._stored_as)
-        room, size = as_bytes(pixels), self._rows * self._row_bytes
-        for members, place in runs:
-            for at, (number, data) in enumerate(zip(members, packed, strict=False)):
-                rows = key.imagelength - number % self._down * self._rows
-                needed = size if key.is_tiled else min(size, rows * self._row_bytes)
-                if self._fill_from(data, room[at * size :][:size]) < needed:
-                    break
-            else:
-                yield place, predictors.restored(pixels, key.predictor)
-                continue
-            if not key.is_tiled:
-                raise ValueError(f"its strip {number} is truncated or corrupt")
-            # Some programs cut tiles short at the image's edges, which tifffile knows how to read.
-            yield place, self._pixels(data, place, page)
-
-    def _fill_from(self, data: bytes, room: memoryview) -> int:
-        if self._key.compression != COMPRESSION.NONE:
-            return len(self._decompress(data, out=room))
-        room[: len(data)] = data[: len(room)]
-        return len(data)
-
-
-def open_pages(
-    blob: Blob, pages: Sequence[Page], shape: tuple[int, ...], fill: float | None
-) -> Stored:
-    """`pages` as one array of `shape`. Segments that were never written hold `fill`."""
-    if PlainSegments.suits(pages):
-        return PlainSegments(blob, pages, shape).stored()
-    return Segments(blob, pages, shape, fill).stored()

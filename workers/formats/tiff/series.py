@@ -10,7 +10,8 @@ from haloband.planner.recipe import marker
 from haloband.workers.formats.places import Blob
 from haloband.workers.formats.raw import open_raw
 from haloband.workers.formats.stored import Stored, distinct
-from haloband.workers.formats.tiff.segments import Page, open_pages
+from haloband.workers.formats.tiff.plain import open_pages
+from haloband.workers.formats.tiff.segments import Page
 
 
 def open_file(blob: Blob, name: str, stack: ExitStack) -> TiffFile:

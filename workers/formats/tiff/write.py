@@ -21,8 +21,8 @@ from haloband.workers.formats.stored import Index, Stored, cells, locate_box
 from haloband.workers.formats.target import BUFFER_COPIES, FileTarget, Request, Sink
 from haloband.workers.formats.tiff.layout import Layout, choose_layout
 from haloband.workers.formats.tiff.log import watching_for_damage
+from haloband.workers.formats.tiff.plain import open_pages
 from haloband.workers.formats.tiff.predictors import predicted
-from haloband.workers.formats.tiff.segments import open_pages
 from haloband.workers.formats.tiff.tables import filled
 
 CLASSIC_LIMIT = 1 << 32

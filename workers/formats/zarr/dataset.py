@@ -40,7 +40,7 @@ def auxiliary(arrays: Iterable["zarr.Array[Any]"]) -> set[str]:
 
 def folders_beside(place: Place, array: "zarr.Array[Any]") -> dict[str, Place] | None:
     """Of the arrays that describe the one at `place`; None if that lies in no group."""
-    if not dimensions(array) or not place.present([place.sibling(m) for m in GROUP_MARKS]):
+    if not dimensions(array) or not place.beside(GROUP_MARKS):
         return None
     names = (name for name in (*dimensions(array), _mapping(array)) if re.fullmatch(r"\w+", name))
     return {name: place.sibling(name) for name in names if _is_own(place.sibling(name))}
@@ -53,7 +53,7 @@ def _is_own(folder: Place) -> bool:
             check_confined(folder.path, folder.path.parent)
     except RefusedError:
         return False
-    return bool(folder.present([folder / mark for mark in ARRAY_MARKS]))
+    return bool((folder / ARRAY_MARKS[0]).beside(ARRAY_MARKS))
 
 
 def in_dataset(stored: Stored, array: "zarr.Array[Any]", neighbours: Neighbours) -> Stored:
