@@ -156,6 +156,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "hypot": hypot,
     "clip": lambda x, low, high: x.at_least(low).at_most(high),
     "above": lambda x, value: x.like(1).where(x > value, 0),
+    "where": lambda truth, x, other: x.where(truth > 0, other),
     "relu": lambda x: x.at_least(0),
     "relu6": lambda x: x.at_least(0).at_most(6),
     "leaky_relu": lambda x, slope=0.01: (x * slope).where(x < 0, x),

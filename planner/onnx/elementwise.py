@@ -69,6 +69,11 @@ def compare(call: Call) -> Pixels:
     return main._replace(tensor=Tensor(pointwise("above", excess, 0), main.tensor.grid, 2))
 
 
+def where(call: Call) -> Pixels:
+    main, operands = _operands(call)
+    return main.but(pointwise("where", *operands))
+
+
 def _activation(build: Callable[..., Node], **defaults: Any) -> Converter:
     """`build` takes a node and the attributes named in `defaults`."""
 
@@ -160,6 +165,7 @@ CONVERTERS: dict[str, Converter] = {
     "Pow": power,
     "Greater": compare,
     "Less": compare,
+    "Where": where,
     "Identity": identity,
     "Dropout": identity,
     "Cast": cast,

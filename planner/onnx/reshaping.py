@@ -100,8 +100,9 @@ def squeeze(call: Call) -> Pixels:
     (x, _), numbers = _subject(call), call.constant(1, "axes")
     if x.split and numbers is not None:
         return _viewed(call, tuple(np.delete(x.split, numbers).tolist()))
-    gone = "N" if numbers is None else call.axis_names(numbers)
-    if "N" in gone or ({"H", "W"} & set(gone) and not is_whole_image(x.tensor.node)):
+    ones = np.flatnonzero(np.equal(x.shape, 1))
+    gone = call.axis_names(ones if numbers is None else numbers)
+    if set(gone) - {"C"} and not is_whole_image(x.tensor.node):
         raise RefusedError("it can only drop the axis of one channel, or those of a statistic")
     return x._replace(axes="".join(axis for axis in x.axes if axis not in gone))
 

@@ -97,7 +97,7 @@ def picked_channels(net, *_):
 
 @export()
 def norms_and_ranges(net, *_):
-    low, high = net.ReduceMin("x", keepdims=0), net.ReduceMax("x", keepdims=0)
+    low, high = net.ReduceMin("x", keepdims=0), net.Squeeze(net.ReduceMax("x"))
     x = net.Pow(net.Div(net.Sub("x", low), net.Sub(high, low)), 1 / 2.2)
     unit = net.Div(x, net.Expand(net.Clip(net.ReduceL2(x, [1]), 1e-12), net.Shape(x)))
     mean = net.ReduceMean(net.Reshape(unit, [1, 3, -1]), [2], keepdims=0)
@@ -108,7 +108,9 @@ def norms_and_ranges(net, *_):
 @export()
 def comparisons(net, *_):
     masks = net.Greater("x", 0.5), net.Less("x", net.Neg("x")), net.Less(-1.0, "x")
-    return net.Concat(*(net.Cast(mask, to=1) for mask in masks), axis=1)
+    # The root is NaN where it is not picked.
+    picked = net.Where(masks[0], net.Sqrt("x"), -2.0)
+    return net.Concat(picked, *(net.Cast(mask, to=1) for mask in masks), axis=1)
 
 
 @export(last=True)
