@@ -3,7 +3,7 @@
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import FastAPI
 from fastapi.staticfiles import StaticFiles
 
 from haloband.service import problems, schemas
@@ -11,18 +11,9 @@ from haloband.service.core import Service
 from haloband.service.guard import Guard
 from haloband.service.metrics import Observer
 from haloband.service.models import Problem
-from haloband.service.routes import files, jobs, results, run, service_of, site
-from haloband.service.settings import Limits
+from haloband.service.routes import files, jobs, previews, results, run, site
 
 SUMMARY = "Exact, fast convolution of images too large for one machine's memory."
-
-about = APIRouter(prefix="/v1", tags=["jobs"])
-
-
-@about.get("/limits")
-async def get_limits(request: Request) -> Limits:
-    """What one request may ask of this service."""
-    return service_of(request).limits
 
 
 class Application(FastAPI):
@@ -51,7 +42,7 @@ def make_app(service: Service, token: str) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    for router in (run.router, jobs.router, results.router, files.router, about):
+    for router in (run.router, jobs.router, results.router, previews.router, files.router):
         app.include_router(router, responses=problems.documented(400, 401, 403, 422))
     app.include_router(results.links)
     app.include_router(site.router)

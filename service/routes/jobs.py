@@ -12,6 +12,7 @@ from haloband.service.models import JobPage, JobStatus, State
 from haloband.service.problems import documented
 from haloband.service.routes import service_of
 from haloband.service.schemas import EXAMPLES
+from haloband.service.settings import Limits
 from haloband.service.store import Job
 from haloband.service.transfer import read_body
 
@@ -70,6 +71,12 @@ async def plan_job(request: Request) -> Response:
     service = service_of(request)
     plan = await service.planning(service.plan, await read_body(request, service.limits, "body"))
     return Response(json.dumps(plan), media_type="application/json")
+
+
+@router.get("/limits")
+async def get_limits(request: Request) -> Limits:
+    """What one request may ask of this service."""
+    return service_of(request).limits
 
 
 @router.get("/jobs")

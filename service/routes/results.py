@@ -1,28 +1,18 @@
-"""Results, thumbnails, and links that a browser can download from."""
+"""Results, and links that a browser can download from."""
 
 import hmac
-import json
-import os
 import time
-from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import anyio
-from fastapi import APIRouter, HTTPException, Query, Request, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 
-from haloband.planner.options import Options
 from haloband.service import results
-from haloband.service.admission import check_source
 from haloband.service.core import Service
 from haloband.service.models import Link
-from haloband.service.preview import own_axes, thumbnail
 from haloband.service.problems import documented
-from haloband.service.requests import parse_request
 from haloband.service.routes import BINARY, service_of
 from haloband.service.store import Job
 from haloband.service.transfer import Download
-from haloband.workers.formats.places import locate
-from haloband.workers.formats.source import open_source
 from haloband.workers.report import Report
 
 router = APIRouter(prefix="/v1", tags=["results"])
@@ -34,14 +24,15 @@ ANY_RESULT: dict[str, Any] = {
 }
 
 
-def _succeeded(job: Job) -> Report:
+def report_of(job: Job) -> Report:
+    """Refuses a job that has not succeeded."""
     if job.state != "succeeded" or job.report is None:
         raise HTTPException(409, f"the job has no result: its state is {job.state}")
     return Report.model_validate_json(job.report)
 
 
 def _download(service: Service, job: Job) -> Download:
-    _succeeded(job)
+    report_of(job)
     if job.target:
         raise HTTPException(409, "the job wrote to its own target: read the result there")
     path, name = service.state.result(job.id), results.result_name(job.name, job.format)
@@ -86,45 +77,3 @@ async def follow_link(request: Request, id: str, until: str, signature: str) -> 
 
 def _signed(service: Service, job_id: str, until: str) -> str:
     return hmac.new(service.link_key, f"{job_id}/{until}".encode(), "sha256").hexdigest()
-
-
-@router.get(
-    "/jobs/{id}/preview",
-    response_class=Response,
-    responses={200: {"content": {"image/png": {"schema": BINARY}}}} | documented(404, 409),
-)
-async def get_preview(
-    request: Request, id: str, of: Annotated[Literal["result", "source"], Query()] = "result"
-) -> Response:
-    """A PNG thumbnail of the first frame of the job's result, or of its source."""
-    service = service_of(request)
-    job = service.job(id)
-    picture = await anyio.to_thread.run_sync(_preview, service, job, of, limiter=service.previews)
-    return Response(picture, media_type="image/png")
-
-
-def _preview(service: Service, job: Job, of: str) -> bytes:
-    kept = service.state.folder(job.id) / f"{of}.png"
-    with suppress(FileNotFoundError):
-        return kept.read_bytes()
-    references, body = service.references(), service.store.request(job.id)
-    if body is None:
-        raise HTTPException(404, "the job was deleted")
-    asked = parse_request(json.loads(body), service.limits)
-    with references.in_callers_terms():
-        if of == "source":
-            location = references.image(asked.source)
-            options = asked.options.model_copy(update={"axes": job.axes})
-        else:
-            report = _succeeded(job)
-            stored = references.name(service.state.result(job.id), "result")
-            location = references.source(asked.target) if asked.target else stored
-            options = Options(axes=own_axes(locate(location)) or report.axes)
-        source = open_source(locate(location), options, None)
-        check_source(source, service.limits)
-        picture = thumbnail(source, eight_bit=job.eight_bit)
-    with suppress(FileNotFoundError):
-        draft = kept.with_name(f"{kept.name}.{os.urandom(4).hex()}")
-        draft.write_bytes(picture)
-        draft.replace(kept)
-    return picture
