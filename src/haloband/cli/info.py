@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from haloband.cli.arguments import Json, with_options
+from haloband.cli.arguments import Json, loading, with_options
 from haloband.planner.options import parse_options
 
 
@@ -19,9 +19,10 @@ def info(
     if source is None:
         facts = _machine()
     else:
-        from haloband.workers.formats.summary import summarise
+        with loading():
+            from haloband.workers.formats.summary import summarise
 
-        facts = summarise(source, parse_options(options))
+            facts = summarise(source, parse_options(options))
     if as_json:
         print(json.dumps(facts))
         return

@@ -24,7 +24,7 @@ from haloband.workers import runner
 from haloband.workers.formats import jpeg, png
 from haloband.workers.formats.places import locate
 from haloband.workers.formats.source import open_source
-from haloband.workers.formats.tiff import plain, write
+from haloband.workers.formats.tiff import plain, tables, write
 from tests.workers.formats.helpers import BLUR, COPY, as_read, gdal, noise, write_geotiff
 
 TYPES = ["bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
@@ -407,6 +407,20 @@ def test_a_tiff_past_the_classic_limit_becomes_bigtiff(format, tmp_path, monkeyp
         with tifffile.TiffFile(tmp_path / f"{limit}.tif") as file:
             assert file.is_bigtiff == (limit == 50_000)
         np.testing.assert_array_equal(read_with_gdal(tmp_path / f"{limit}.tif"), BLUR(array))
+
+
+@pytest.mark.parametrize("chunks", [16, 64])
+def test_a_bigtiff_header_holds_offsets_past_32_bits(chunks, tmp_path):
+    np.save(tmp_path / "in.npy", noise((3, 40, 50)))
+    options = parse_options({"axes": "TYX", "chunks": chunks})
+    job = runner.prepare(tmp_path / "in.npy", tmp_path / "out.tif", (), options)
+    layout = job.passes[0].target.layout
+    extents = [np.full((*layout.grid(0), 2), (5 << 32, 99))]
+    data = tables.filled(layout.header(big=True), layout, extents)
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        assert {at for page in file.pages for at in page.dataoffsets} == {5 << 32}
+    with pytest.raises(ValueError, match="beyond what its header"):
+        tables.filled(layout.header(big=False), layout, extents)
 
 
 def test_parts_come_in_any_order_from_several_writers_and_twice(tmp_path):
