@@ -1,7 +1,7 @@
 """A kernel applied to a signal: origins, borders and missing samples."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal
 
@@ -10,7 +10,7 @@ from haloband.planner.errors import RefusedError
 from haloband.planner.graph import Node, ordered
 from haloband.planner.kernels import Kernel
 from haloband.planner.ops import Fourier, Input, Pair, Rescale, device_of, pad, pointwise
-from haloband.planner.ranges import Border
+from haloband.planner.ranges import AXES, Axis, Border
 from haloband.planner.signal import Signal
 
 Mode = Literal[Border, "valid"]
@@ -34,6 +34,13 @@ class Edges:
             raise RefusedError(f"origin lies outside the {shape[0]}x{shape[1]} kernel: move it in")
         return cls(mode, cval, before, after)
 
+    def only_across(self, axis: Axis) -> "Edges":
+        """For a kernel that is one sample long on `axis`."""
+        before, after = (
+            (pair[0], 0) if axis else (0, pair[1]) for pair in (self.before, self.after)
+        )
+        return replace(self, before=before, after=after)
+
     def extend(self, node: Node, value: float | None = None) -> Node:
         if self.mode == "valid":
             return node
@@ -52,6 +59,10 @@ class Edges:
 def correlate(signal: Signal, kernel: Kernel, edges: Edges, *, fill_holes: bool) -> Signal:
     node, grid = signal.node, signal.grid
     size = node.size
+    for axis in AXES:
+        # Weights of both signs could cancel, and hide a NaN that one of them lands on.
+        if size[axis] == 1 and edges.mode not in ("constant", "valid") and kernel.averages:
+            kernel, edges = kernel.summed(axis), edges.only_across(axis)
     if edges.mode == "valid":
         size = (size[0] - kernel.shape[0] + 1, size[1] - kernel.shape[1] + 1)
         if min(size) < 1:

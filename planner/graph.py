@@ -44,12 +44,19 @@ class Op:
         """Bytes that a leaf needs beside its input and output rows, packed weights included."""
         return 0
 
+    def scratch_rows(self) -> int:
+        """Rows like its input's that a leaf needs besides."""
+        return 0
+
     def __str__(self) -> str:
         return type(self).__name__.lower()
 
 
 class Statistic(Op):
     """One pixel that depends on all of its first input. No stage holds both sides of it."""
+
+    passes: int = 1
+    """How many statistics it stands for, in the numbering of resume records."""
 
 
 class Spread(Op):

@@ -37,6 +37,15 @@ class Kernel:
         one_sign = all(factor.min() >= 0 or factor.max() <= 0 for factor in self.factors)
         return one_sign and self.total > 0
 
+    @cached_property
+    def is_flat(self) -> bool:
+        """Whether all its weights are one number, and not zero."""
+        return all(factor[0, 0] and (factor == factor[0, 0]).all() for factor in self.factors)
+
+    def summed(self, axis: int) -> "Kernel":
+        """One row or column that has the same effect where samples are equal along `axis`."""
+        return Kernel(tuple(factor.sum(axis, keepdims=True) for factor in self.factors))
+
     def dense(self) -> Array:
         return self.factors[0] if len(self.factors) == 1 else self.factors[0] * self.factors[1]
 

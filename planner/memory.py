@@ -23,7 +23,13 @@ def leaf_bytes(stage: Stage, columns: int) -> int:
         for node, size in stage.rings.items()
     )
     scratch = sum(node.op.scratch(node.dtype.itemsize) for node in stage.computed)
-    return 2 * rings + scratch
+    rows = (
+        node.op.scratch_rows()
+        * stage.pixel_bytes(node)
+        * (stage.extent(node.inputs[0], COLUMNS, width) + ROW_SLACK)
+        for node in stage.computed
+    )
+    return 2 * rings + scratch + max(rows, default=0)
 
 
 def box_bytes(storage: Storage, pixel: int, frames: int, rows: int, columns: int) -> int:
@@ -80,7 +86,7 @@ def strip_bytes(
     else:
         written = box_bytes(target, output.channels * output.dtype.itemsize, *shape)
     if stage.statistic:
-        written += 48 * rows * columns + output.channels * frames * stage.statistic.op.scratch(8)
+        written += output.channels * frames * stage.statistic.op.scratch(8)
     resident = source.resident + target.resident
     return BOOKKEEPING + resident + written + making(stage, rows, columns)
 

@@ -1,4 +1,4 @@
-"""Choosing how to correlate: stencil, separable, running sums or Fourier tiles.
+"""Choosing how to correlate: stencil, separable, box sums or Fourier tiles.
 
 The choice rests on the kernel and the whole image alone, so banding cannot change the bits.
 """
@@ -9,6 +9,7 @@ from functools import lru_cache, reduce
 
 import numpy as np
 
+from haloband.planner.boxes import BoxSum
 from haloband.planner.devices import Device
 from haloband.planner.graph import Node
 from haloband.planner.image import Array
@@ -16,11 +17,11 @@ from haloband.planner.kernels import Kernel, drifts, low_rank
 from haloband.planner.ops import (
     Fourier,
     Pair,
-    RunningSum,
     Stencil,
     pad,
     pointwise,
     slide,
+    slide_widely,
     transform_work,
 )
 from haloband.planner.ranges import Axis
@@ -29,9 +30,15 @@ PASS = 4.0
 """The cost of storing a row and loading it again, in multiply-adds a sample."""
 MOST_TAPS = 640
 """A longer sum in float32 could miss the accuracy promised."""
+SHORT_SUM = 7
+"""A longer line of equal weights is summed as a box."""
+BOX_ROWS = 192
+"""The equal terms of a taller box would drift in float32."""
 TRANSFORMS = np.array([16, *sorted(base << shift for base in (32, 48) for shift in range(11))])
 GPU_TAPS = {"line": 161, "matrix": 529}
 """A GPU takes more taps than these faster by transforms, or by sums of sums."""
+GPU_SUM = 32
+"""The most terms in one of those sums."""
 GPU_TERMS = 3
 """Each separable term of a sum may need passes of its own through a GPU's memory."""
 GPU_TRANSFORMS = 16 << np.arange(13)
@@ -52,6 +59,8 @@ class Method:
 
 def choose(kernel: Kernel, size: Pair, itemsize: int, device: Device, *, holes: bool) -> Method:
     """The fastest method for a result of `size`."""
+    if kernel.is_flat and not device.gpu and max(kernel.shape) != 2:
+        return _box(kernel.shape).then(_scaling(kernel.weight(0, 0)))
     if len(kernel.factors) == 2:
         methods = [_two_passes(kernel, size, device)]
         if max(kernel.shape) <= 7:
@@ -96,21 +105,24 @@ def _one_pass(matrix: Array, size: Pair, device: Device) -> Method:
 def _candidates(matrix: Array, size: Pair, device: Device) -> Iterator[Method]:
     taps, is_line = np.count_nonzero(matrix), 1 in matrix.shape
     most = GPU_TAPS["line" if is_line else "matrix"] if device.gpu else MOST_TAPS
+    flat_line = is_line and Kernel((matrix,)).is_flat
+    most = SHORT_SUM if flat_line and not device.gpu else most
     if taps <= most and (is_line or not drifts(matrix[None])):
         stencil = Stencil(matrix[None], skips_zeros=True)
         yield Method(stencil.work() + PASS, lambda node: slide(node, stencil))
-        if device.gpu:
+        if device.gpu or flat_line:
             return
-    if is_line and taps and (matrix == matrix[0, 0]).all():
+    if flat_line:
         axis: Axis = 1 if matrix.shape[1] > 1 else 0
-        found = [] if device.gpu else [_running_sum(axis, matrix.size)]
-        for sums in (*found, _sums_of_sums(axis, matrix.size, 1, 32 if device.gpu else 7)):
-            yield sums if matrix[0, 0] == 1 else sums.then(_scaling(matrix[0, 0]))
+        sums = _sums_of_sums(axis, matrix.size, 1) if device.gpu else _box(matrix.shape)
+        yield sums.then(_scaling(matrix[0, 0]))
     elif device.gpu or taps > (MOST_TAPS if is_line else 81):
         yield _fourier(matrix, size, device)
 
 
 def _scaling(factor: float) -> Method:
+    if factor == 1:
+        return Method(0, lambda node: node)
     return Method(1, lambda node: pointwise("mul", node, factor))
 
 
@@ -118,17 +130,18 @@ def _along(axis: Axis, value: int, other: int) -> Pair:
     return (other, value) if axis else (value, other)
 
 
-def _running_sum(axis: Axis, length: int) -> Method:
-    op, (rows, columns) = RunningSum(axis, length), _along(axis, length - 1, 0)
-    return Method(
-        op.work() + PASS, lambda n: n.then(op, size=(n.size[0] - rows, n.size[1] - columns))
-    )
+def _box(shape: tuple[int, ...]) -> Method:
+    if max(shape) == 1:
+        return Method(0, lambda node: node)
+    op = BoxSum(np.broadcast_to(1.0, (1, *shape)))
+    sliding = slide_widely if shape[0] > BOX_ROWS else slide
+    return Method(op.work() + PASS, lambda node: sliding(node, op))
 
 
 @lru_cache(1024)
-def _sums_of_sums(axis: Axis, count: int, gap: int, most: int) -> Method:
-    """The sum of `count` samples that lie `gap` apart, from sums of up to `most` terms."""
-    if count <= most:
+def _sums_of_sums(axis: Axis, count: int, gap: int) -> Method:
+    """A GPU's sum of `count` samples that lie `gap` apart, from short sums."""
+    if count <= GPU_SUM:
         op = Stencil(np.ones((1, *_along(axis, count, 1))), (1, 1), _along(axis, gap, 1), True)
         work = op.work() if gap == 1 else 1.5 * count
         return (
@@ -143,15 +156,13 @@ def _sums_of_sums(axis: Axis, count: int, gap: int, most: int) -> Method:
 
     def in_groups(size: int) -> Method:
         groups, rest = divmod(count, size)
-        whole = _sums_of_sums(axis, size, gap, most).then(
-            _sums_of_sums(axis, groups, gap * size, most)
-        )
+        whole = _sums_of_sums(axis, size, gap).then(_sums_of_sums(axis, groups, gap * size))
         if not rest:
             return whole
-        last = cropped(count - rest, 0).then(_sums_of_sums(axis, rest, gap, most))
+        last = cropped(count - rest, 0).then(_sums_of_sums(axis, rest, gap))
         return _sum(last, cropped(0, rest).then(whole))
 
-    return min(map(in_groups, range(most // 2, most + 1)), key=_work)
+    return min(map(in_groups, range(GPU_SUM // 2, GPU_SUM + 1)), key=_work)
 
 
 def _fourier(matrix: Array, size: Pair, device: Device) -> Method:

@@ -153,36 +153,6 @@ def transform_work(rows: Any, columns: Any) -> Any:
     return area * (12 + 3.75 * np.log2(area) + 18 * np.clip(np.log2(area / 50_000), 0, 4))
 
 
-@dataclass(frozen=True, eq=False)
-class RunningSum(Op):
-    """The sum of `length` samples along `axis`, at a cost that does not grow with `length`.
-
-    A window is the end of one run of `length` samples plus the start of the next, with runs on a
-    grid anchored to the image. Nothing is subtracted, so no sample is felt beyond its reach.
-    """
-
-    axis: Axis
-    length: int
-
-    def reach(self, axis: Axis, index: int) -> Reach:
-        return Reach(size=self.length if axis == self.axis else 1)
-
-    def tile(self, axis: Axis) -> int:
-        return self.length if axis == self.axis else 1
-
-    def rows_at_once(self) -> int:
-        return 16 if self.axis else self.length
-
-    def work(self) -> float:
-        return 27.0 if self.axis else 26.0
-
-    def scratch(self, itemsize: int) -> int:
-        return 3072 * self.length + (512 << 10)
-
-    def __str__(self) -> str:
-        return f"running sum of {self.length} {'columns' if self.axis else 'rows'}"
-
-
 class Join(Op):
     """A tensor that its inputs each write a part of, with no copy."""
 

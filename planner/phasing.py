@@ -99,9 +99,7 @@ class Phaser:
         shaper = Shaper(stage, target, need, narrows, depth, 16 * source.chunk[COLUMNS] * tiled)
         shape, on_card = shaper.fit(self._timely(shaper, alone), options.memory), 0
         if options.cluster and alone > WORTH_BALANCE * self.workers:
-            finer = shaper.within(shape, image.frames * height * width / (SHARES * self.workers))
-            before, after = (stage_seconds(recipe, stage, each[1:]) for each in (shape, finer))
-            shape = finer if after <= BALANCE_COST * before else shape
+            shape = self._balanced(shaper, shape)
         if recipe.device.gpu:
             sharing = self.threads if options.cluster else self.workers
             card = Need(
@@ -120,6 +118,13 @@ class Phaser:
             stage_seconds(recipe, stage, (rows, columns)),
             moving,
         )
+
+    def _balanced(self, shaper: Shaper, shape: Shape) -> Shape:
+        """Smaller strips for actors to take over from each other, if they cost little more."""
+        pixels = self.recipe.source.frames * math.prod(shaper.stage.output.size)
+        finer = shaper.within(shape, pixels / (SHARES * self.workers))
+        before, after = (stage_seconds(self.recipe, shaper.stage, s[1:]) for s in (shape, finer))
+        return finer if after <= BALANCE_COST * before else shape
 
     def _moving(self, stage: Stage, target: Storage) -> float:
         """One core's time to read a stage's source and write its result."""
@@ -143,6 +148,9 @@ class Phaser:
         deep, blocks = min(32 * stage.halo(ROWS), share), math.ceil(width / stage.block)
         parts = min(blocks, math.ceil(deep * row / LONGEST_STRIP)) if shaper.narrows and deep else 1
         deep = min(deep, max(12 * stage.halo(ROWS), int(LONGEST_STRIP * parts / row)))
+        if shaper.narrows and not self.options.bands:
+            # An image with too few rows to go round is shared out by its columns.
+            parts = max(parts, self.workers // (height * image.frames))
         rows = min(ceil_to(_even(share, max(deep, seconds / row)), chunk), share)
         columns = min(ceil_to(math.ceil(width / parts), unit(stage, target, COLUMNS)), width)
         frames = min(image.batch[-1], int(seconds * image.frames * bands / alone))

@@ -92,8 +92,12 @@ class Plan:
         made = {s.statistic or s.output: index for index, s in enumerate(self.stages[:-1])}
         return made | {self.recipe.input: -1}
 
-    def needed_from(self, stage: int) -> set[int]:
-        """The stages whose results may still be read, once the phase of `stage` has begun."""
+    @cached_property
+    def needed(self) -> dict[int, set[int]]:
+        """By a phase's stage: those whose results may still be read, once it has begun."""
+        return {phase.stage: self._needed_from(phase.stage) for phase in self.phases}
+
+    def _needed_from(self, stage: int) -> set[int]:
         phases = {phase.stage for phase in self.phases}
         needed = {number for number in phases if number >= stage}
         for number in reversed(range(len(self.stages))):

@@ -200,10 +200,13 @@ class Stage:
         rolled = roll(self.nodes, sample, self.step, self.inputs)
         return {
             node: (max(rolled[node].ring, self.step * (node is self.output)) + ROWS_AT_ONCE)
-            * (1 if self.planewise else node.channels)
-            * node.dtype.itemsize
+            * self.pixel_bytes(node)
             for node in self._stored()
         }
+
+    def pixel_bytes(self, node: Node) -> int:
+        """Of the channels that are worked on together."""
+        return (1 if self.planewise else node.channels) * node.dtype.itemsize
 
     def _stored(self) -> Iterator[Node]:
         """The nodes whose rows are not another node's, and need not stay in registers."""

@@ -14,10 +14,10 @@ from haloband.planner.image import Array, Box
 from haloband.planner.plan import Plan
 from haloband.planner.ranges import Span
 from haloband.workers.devices import leaves_for
-from haloband.workers.engine import Window
+from haloband.workers.engine import Leaves, Window
 from haloband.workers.executor import Done
 from haloband.workers.formats.protocol import Reader, Writer
-from haloband.workers.statistics import Statistics, earlier_pass, part_of
+from haloband.workers.statistics import Statistics, gatherer
 from haloband.workers.store import Store
 from haloband.workers.voids import fill_void
 
@@ -75,12 +75,14 @@ class Band:
     """Whether clipped samples are counted."""
     statistics: Statistics = field(default_factory=dict)
     """Those of earlier phases. The driver gathers them."""
+    leaves: Leaves | None = None
+    """In place of those of the plan's device."""
 
     def __post_init__(self) -> None:
         sharing = 1 if self.neighbours else self.plan.workers
         allowance = math.inf if self.plan.on_card else self.plan.kept_memory * sharing
         self._store = Store(allowance, self.plan.scratch)
-        self._leaves = leaves_for(self.plan)
+        self._leaves = self.leaves or leaves_for(self.plan)
         self._pixels: dict[tuple[Node, Span], Array] = {}
 
     def run(self, strip: Strip) -> Done:
@@ -96,7 +98,7 @@ class Band:
         number, _, box = pending.strip
         stage, clipped, receipt = self.plan.stages[number], 0, None
         if len(self.plan.phases) > 1:
-            self._store.keep_only(self.plan.needed_from(number))
+            self._store.keep_only(self.plan.needed[number])
         if stage is self.plan.stages[-1]:
             out, marker = self.writer.buffer(box), self.plan.recipe.result.nodata
             windows = self._windows(pending)
@@ -110,13 +112,8 @@ class Band:
             del windows, run
             receipt = self.writer.write(box, out)
         elif node := stage.statistic:
-            frames = zip(range(*box.frames), self._computed(pending), strict=True)
-            receipt = [
-                part_of(
-                    node, samples, earlier_pass(node, frame, self.plan.origins, self.statistics)
-                )
-                for frame, samples in frames
-            ]
+            gathers = gatherer(node, box.frames, self.plan.origins, self.statistics)
+            receipt = gathers.part(self._computed(pending))
         else:
             blank = partial(self._leaves.blank, stage)
             self._store.put(number, blank, box, self._computed(pending))
@@ -178,11 +175,12 @@ class Band:
         """A statistic, or something made of statistics."""
         node = unspread(node)
         stage = self.plan.origins[node]
-        if isinstance(node.op, Statistic):
-            pixels = [self.statistics[stage, frame].pixel for frame in range(*frames)]
-            return np.array(pixels)[..., None, None]
         if (node, frames) not in self._pixels:
-            self._pixels[node, frames] = self.rows(stage, Box(frames, Span(0, 1), Span(0, 1)))
+            if isinstance(node.op, Statistic):
+                found = [self.statistics[stage, frame].pixel for frame in range(*frames)]
+                self._pixels[node, frames] = np.array(found)[..., None, None]
+            else:
+                self._pixels[node, frames] = self.rows(stage, Box(frames, Span(0, 1), Span(0, 1)))
         return self._pixels[node, frames]
 
     def _windows(self, pending: Pending) -> list[Window]:

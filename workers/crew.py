@@ -6,7 +6,8 @@ moment before it sleeps on a lock. The locks alone decide what happens.
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -56,7 +57,36 @@ _idle: list[Helper] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
-def helper() -> Helper:
+def together(
+    tasks: Sequence[Callable[[], None]], failed: list[BaseException] | None = None
+) -> None:
+    """Runs the first task on this thread and each other on a helper, and waits for them all.
+
+    What they raise is put in `failed`, which they may watch. The first is then raised here.
+    """
+    errors = [] if failed is None else failed
+    helpers = [_helper() for _ in tasks[1:]]
+    for helper, task in zip(helpers, tasks[1:], strict=True):
+        helper.start(partial(_caught, task, errors))
+    _caught(tasks[0], errors)
+    for helper in helpers:
+        try:
+            helper.join()
+        except KeyboardInterrupt as error:
+            errors.append(error)
+            helper.join()
+    if errors:
+        raise errors[0]
+
+
+def _caught(task: Callable[[], None], errors: list[BaseException]) -> None:
+    try:
+        task()
+    except BaseException as error:
+        errors.append(error)
+
+
+def _helper() -> Helper:
     """An idle helper, or a new one."""
     try:
         return _idle.pop()

@@ -10,11 +10,12 @@ from haloband.planner.bands import Strip
 from haloband.planner.devices import CPU, Device
 from haloband.planner.errors import CancelledError
 from haloband.planner.graph import Node
-from haloband.planner.image import Array
+from haloband.planner.image import Array, Box
 from haloband.planner.plan import Phase, Plan
+from haloband.planner.ranges import Span
 from haloband.workers.formats.protocol import Source, Target
 from haloband.workers.leases import Leases
-from haloband.workers.statistics import Statistics, combined, concluded, earlier_pass
+from haloband.workers.statistics import Statistics, gatherer
 
 if TYPE_CHECKING:
     from haloband.workers.resume.journal import Journal
@@ -57,7 +58,7 @@ class Ledger:
     """Of the largest actor. The runner measures threads itself."""
     statistics: Statistics = field(default_factory=dict)
     """Those that are complete. Bands need them before the next phase."""
-    _gathering: dict[tuple[int, int], tuple[Array, int]] = field(default_factory=dict)
+    _gathering: dict[tuple[int, Span], tuple[Array, int]] = field(default_factory=dict)
     _pixels: dict[int, int] = field(default_factory=dict)
 
     def check(self) -> None:
@@ -94,21 +95,22 @@ class Ledger:
             if self.journal:
                 self.journal.note(box, done.receipt, done.clipped)
         elif node := self.plan.stages[stage].statistic:
-            for frame, part in enumerate(done.receipt, box.frames.start):
-                self._gather(node, (stage, frame), part, box.rows.size * box.columns.size)
+            self._gather(node, stage, box, done.receipt)
         self._count(done)
 
-    def _gather(self, node: Node, key: tuple[int, int], part: Array, pixels: int) -> None:
+    def _gather(self, node: Node, stage: int, box: Box, part: Array) -> None:
+        gathers = gatherer(node, box.frames, self.plan.origins, self.statistics)
+        key, pixels = (stage, box.frames), box.rows.size * box.columns.size
         if key in self._gathering:
             whole, before = self._gathering.pop(key)
-            part, pixels = combined(node, whole, part), before + pixels
+            part, pixels = gathers.combined(whole, part), before + pixels
         if pixels < math.prod(node.inputs[0].size):
             self._gathering[key] = part, pixels
-        else:
-            earlier = earlier_pass(node, key[1], self.plan.origins, self.statistics)
-            self.statistics[key] = concluded(node, part, earlier)
+            return
+        for frame, found in enumerate(gathers.concluded(part), box.frames.start):
+            self.statistics[stage, frame] = found
             if self.journal:
-                self.journal.note_statistic(*key, self.statistics[key])
+                self.journal.note_statistic(stage, frame, found)
 
     def _count(self, done: Done) -> None:
         stage, _, box = done.strip

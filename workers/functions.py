@@ -172,6 +172,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "softsign": lambda x: x / (abs(x) + 1),
     "mish": lambda x: x * tanh(softplus(x)),
     "known": lambda x: x.unless(x.is_nan(), 0),
+    "square": lambda x: x * x,
+    "known_square": lambda x: (x * x).unless(x.is_nan(), 0),
     "known_or": lambda x, other: x.unless(x.is_nan(), other),
     "validity": lambda x: x.like(0).where(x.is_nan(), 1),
     "holes_of": lambda x, source: x.unless(source.is_nan(), source),

@@ -16,7 +16,7 @@ _made: WeakKeyDictionary[Op, tuple[Any, dict[Hashable, Any]]] = WeakKeyDictionar
 def once(op: Op, key: Hashable, make: Callable[[], T]) -> T:
     """`make()`, done once for as long as `op` lives."""
     with _lock:
-        lock, made = _made.setdefault(op, (threading.RLock(), {}))
+        lock, made = _made.get(op) or _made.setdefault(op, (threading.RLock(), {}))
     with lock:
         if key not in made:
             made[key] = make()

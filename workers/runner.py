@@ -26,6 +26,7 @@ from haloband.workers.gauge import Gauge
 from haloband.workers.passes import Course, Pass, whole_plan
 from haloband.workers.report import Report
 from haloband.workers.resume.attempt import Attempt
+from haloband.workers.resume.bits import parts_key
 from haloband.workers.resume.key import job_key
 from haloband.workers.threads import Threads
 
@@ -70,7 +71,8 @@ class Job:
         def report() -> Report:
             return report_of(ledgers, started, gauge, target.request.format, source.name)
 
-        with Attempt(self.origin, [each.target for each in self.passes], self.key()) as attempt:
+        key = parts_key(self.key(), plan.recipe)
+        with Attempt(self.origin, [each.target for each in self.passes], key) as attempt:
             try:
                 with Gauge() as gauge:
                     for level, ledger in enumerate(ledgers):

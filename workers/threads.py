@@ -52,20 +52,7 @@ def _run_phase(band: Band, phase: Phase, ledger: Ledger) -> None:
                     return
                 ledger.check()
                 done = band.run(strip)
-        except BaseException as error:
-            failed.append(error)
         finally:
             arena.trim()
 
-    helpers = [crew.helper() for _ in range(1, band.plan.workers)]
-    for worker, helper in enumerate(helpers, 1):
-        helper.start(partial(work, worker))
-    work(0)
-    for helper in helpers:
-        try:
-            helper.join()
-        except KeyboardInterrupt as error:
-            failed.append(error)
-            helper.join()
-    if failed:
-        raise failed[0]
+    crew.together([partial(work, worker) for worker in range(band.plan.workers)], failed)

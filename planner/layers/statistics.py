@@ -16,16 +16,26 @@ GPU_FOLD = 256
 """A GPU then combines this many columns, so that little crosses the bus."""
 DIGIT = 16
 """Bits of a percentile that each pass over the image settles."""
+SORTED = 1 << 19
+"""A plane of up to this many samples is no larger than its histograms, so it is sorted instead."""
 
 
-@dataclass(frozen=True, eq=False)
 class Total(Statistic):
-    """The exact sum of each channel, rounded once; or its maximum."""
+    """The exact sum of each channel, rounded once."""
 
-    function: Literal["sum", "max"]
+    def scratch(self, itemsize: int) -> int:
+        """For each channel: its digits, as a strip finds them and as they are added up."""
+        return 288 * itemsize
 
     def __str__(self) -> str:
-        return f"whole-image {self.function}"
+        return "whole-image sum"
+
+
+class Peak(Statistic):
+    """The maximum of each channel."""
+
+    def __str__(self) -> str:
+        return "whole-image max"
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +58,23 @@ class Percentiles(Statistic):
         return "whole-image percentiles"
 
 
+@dataclass(frozen=True, eq=False)
+class SortedPercentiles(Statistic):
+    """What the last pass of `Percentiles` gives, in one pass."""
+
+    percents: tuple[float, float]
+    skips_nan: bool
+    plane: int
+    """Bytes of a channel."""
+    passes: int = 1
+
+    def scratch(self, itemsize: int) -> int:
+        return 3 * self.plane
+
+    def __str__(self) -> str:
+        return "whole-image percentiles"
+
+
 def is_whole_image(node: Node) -> bool:
     """Whether `node` is one pixel that is made of statistics, at any size of image."""
     while node.size == (1, 1) and node.inputs and not isinstance(node.op, Statistic):
@@ -57,18 +84,23 @@ def is_whole_image(node: Node) -> bool:
 
 def total(*nodes: Node, function: Literal["sum", "max"] = "sum") -> Node:
     """In float64, for the channels of all `nodes`, from one pass over the image."""
-    kind, neutral = (Stencil, 0.0) if function == "sum" else (Maximum, -np.inf)
+    op, kind, neutral = (Total(), Stencil, 0.0) if function == "sum" else (Peak(), Maximum, -np.inf)
 
     def fold(node: Node, most: Pair) -> Node:
         rows, columns = map(min, most, node.size)
-        after = (-node.size[0] % rows, -node.size[1] % columns)
         window = kind(np.ones((1, rows, columns)), (rows, columns))
-        return slide(pad(node, (0, 0), after, "constant", neutral), window)
+        return slide(_filled(node, most, neutral), window)
 
     folded = concatenate([fold(node, (FOLD, 1)) for node in nodes])
     if device_of(folded).gpu:
         folded = fold(cast(folded, FLOAT64), (1, GPU_FOLD))
-    return Node(Total(function), (folded,), folded.channels, (1, 1), FLOAT64)
+    return Node(op, (folded,), folded.channels, (1, 1), FLOAT64)
+
+
+def _filled(node: Node, most: Pair, value: float) -> Node:
+    """Padded to whole folds."""
+    rows, columns = (-size % min(fold, size) for fold, size in zip(most, node.size, strict=True))
+    return pad(node, (0, 0), (rows, columns), "constant", value)
 
 
 def mean(node: Node) -> Node:
@@ -81,9 +113,10 @@ def parts(node: Node, count: int) -> list[Node]:
 
 def _moments(node: Node, *, holes: bool, together: int = 1) -> tuple[Node, Node]:
     """The mean and the variance, which each run of `together` channels shares."""
-    known = pointwise("known" if holes else "copy", node, dtype=FLOAT64)
-    terms = [known, pointwise("mul", known, known)]
-    terms += [pointwise("validity", node, dtype=FLOAT64)] if holes else []
+    # With the padding first, each term is worked out as its fold loads it.
+    filled = _filled(node, (FOLD, 1), np.nan if holes else 0)
+    names = ("known", "known_square", "validity") if holes else ("copy", "square")
+    terms = [pointwise(name, filled, dtype=FLOAT64) for name in names]
     sums, squares, *counted = parts(total(*terms), len(terms))
     count = counted[0] if holes else node.size[0] * node.size[1]
     average, square = pointwise("div", sums, count), pointwise("div", squares, count)
@@ -118,8 +151,12 @@ def rescaled(node: Node, zero: Node, unit: Node) -> Node:
 
 def percentiles(node: Node, percents: tuple[float, float], *, holes: bool) -> Node:
     """As `numpy.percentile` gives them."""
+    digits, samples = range(0, 8 * node.dtype.itemsize, DIGIT), node.size[0] * node.size[1]
+    if samples <= SORTED:
+        sorting = SortedPercentiles(percents, holes, samples * node.dtype.itemsize, len(digits))
+        return Node(sorting, (node,), 2 * node.channels, (1, 1), FLOAT64)
     found: tuple[Node, ...] = ()
-    for settled in range(0, 8 * node.dtype.itemsize, DIGIT):
+    for settled in digits:
         op = Percentiles(percents, settled, holes)
         found = (Node(op, (node, *found), 2 * node.channels, (1, 1), FLOAT64),)
     return found[0]

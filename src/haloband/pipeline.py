@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
@@ -26,6 +27,7 @@ from haloband.workers.executors import array_storage, executor_for, plan_for
 from haloband.workers.formats.arrays import ArrayImage
 from haloband.workers.formats.protocol import Source
 from haloband.workers.recent import Recent
+from haloband.workers.replay import Replay, replays
 from haloband.workers.results import blank, require_apart
 
 T = TypeVar("T")
@@ -43,6 +45,7 @@ class Pipeline:
         self.steps: tuple[Step, ...] = _loaded(parse_steps(steps), Path())
         self._planar = False
         self._plans: Recent[Plan] = Recent(16)
+        self._replays: Recent[Replay] = Recent(16)
         self._residents: Recent[Any] = Recent(16)
 
     @classmethod
@@ -92,19 +95,19 @@ class Pipeline:
         if isinstance(out, np.ndarray) and dtype is None:
             dtype = out.dtype
         values, executor = (axes, dtype, *rest), executor_for(cluster)
-        source: Source
         if pixels is None:
-            source, plan, pixels = self._foreign(array, _options(values), executor)
+            source, plan, behind = self._foreign(array, _options(values), executor)
+            out = _result(out, plan.recipe.result, behind)
         else:
-            key, held = (pixels.shape, pixels.dtype, values), pixels
-            plan = self._plans.get(key, lambda: self._plan(held, _options(values), executor))
+            key = (pixels.shape, pixels.dtype, values)
+            plan = self._plans.get(key, lambda: self._plan(pixels, _options(values), executor))
+            out = _result(out, plan.recipe.result, pixels)
+            if not executor.address and replays(plan):
+                layout = (plan, pixels.strides, out.strides, out.dtype, out.flags.aligned)
+                self._replays.get(layout, partial(Replay, plan, pixels, out)).run(pixels, out)
+                return out
             source = ArrayImage(plan.recipe.source, pixels)
-        result = plan.recipe.result
-        if out is None:
-            out = blank(result)
-        else:
-            _check_out(out, result, pixels)
-        executor.execute(source, Ledger(plan, ArrayImage(result, out), counts=False))
+        executor.execute(source, Ledger(plan, ArrayImage(plan.recipe.result, out), counts=False))
         return out
 
     def plan(self, array: ArrayLike, options: Options) -> Plan:
@@ -223,7 +226,10 @@ def _loaded(steps: Sequence[Step], folder: Path) -> tuple[Step, ...]:
     return tuple(located(step).loaded(load) for step in steps)
 
 
-def _check_out(out: Array, result: Image, pixels: Array) -> None:
+def _result(out: Array | None, result: Image, pixels: Array) -> Array:
+    """A new array, or `out` once it is seen to suit."""
+    if out is None:
+        return blank(result)
     if not isinstance(out, np.ndarray) or not out.flags.writeable:
         raise RefusedError("out must be a NumPy array that can be written to")
     if out.shape != result.shape or out.dtype.newbyteorder("=") != result.dtype:
@@ -232,3 +238,4 @@ def _check_out(out: Array, result: Image, pixels: Array) -> None:
             f"it must be {result.dtype} of shape {result.shape}"
         )
     require_apart(out, pixels)
+    return out

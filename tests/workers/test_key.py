@@ -2,9 +2,13 @@
 
 from types import SimpleNamespace
 
+import numpy as np
+import pytest
+
 import haloband as hb
 from haloband.planner.options import parse_options
 from haloband.workers.resume import key
+from haloband.workers.resume.bits import parts_key
 
 
 def test_a_job_has_the_key_that_the_first_release_gave_it(monkeypatch):
@@ -16,3 +20,19 @@ def test_a_job_has_the_key_that_the_first_release_gave_it(monkeypatch):
     assert key.job_key(place, source, key.digest(steps), options) == (
         "ba9aa6a41ba661d058b2a94dbd8609528935f674c2a3dd1f651840d5da0ec6be"
     )
+
+
+@pytest.mark.parametrize(
+    ("step", "shape", "resumes"),
+    [
+        ("gaussian:sigma=2", (50, 50), True),
+        ("standardize:percentiles=[1,99]", (50, 50), True),
+        ("avg_pool:kernel_size=2", (50, 50), True),
+        ("avg_pool:kernel_size=20", (50, 50), False),
+        ("box:size=3", (50, 50), False),
+        ("gaussian:sigma=2", (1, 50), False),
+    ],
+)
+def test_the_first_releases_parts_are_kept_where_the_bits_are_the_same(step, shape, resumes):
+    recipe = hb.plan(np.zeros(shape, np.float32), [step]).recipe
+    assert (parts_key("first", recipe) == "first") == resumes

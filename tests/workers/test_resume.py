@@ -156,7 +156,7 @@ def change_an_option(monkeypatch):
 
 
 def upgrade(monkeypatch):
-    monkeypatch.setattr(key, "BITS", "9")
+    monkeypatch.setattr(key, "MEANING", "9")
 
 
 def change_the_processor(monkeypatch):

@@ -96,7 +96,7 @@ class BandDealer(Dealer[Strip]):
             self.crew.usual = plan.seconds * plan.workers / max(leases.left, 1)
             self._holdings = {
                 stage: self._holdings[stage]
-                for stage in plan.needed_from(phase.stage) & self._holdings.keys()
+                for stage in plan.needed[phase.stage] & self._holdings.keys()
             }
             self.deal(leases)
             if self._finished:

@@ -10,6 +10,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 MAX_VIEWS = 6
+LINE = 64
+"""Bytes in a cache line."""
 CONSTANT = -1 << 62
 """In place of a column to copy: the padding's constant."""
 ROWS = 4
@@ -39,8 +41,8 @@ CALL = np.dtype(
 )
 """One leaf on one column block. View 0 is the output; the operation's inputs follow, and then
 the other operands of its formula. `height` and `width` are the first input's; `scratch` is an
-offset into the arena. What `weights`, `table`, `count` and the last three integers hold is up to
-the leaf."""
+offset into the arena. A leaf with rows of scratch finds their pitch in `plane_pitch`. Otherwise,
+what `weights`, `table`, `count` and the last three integers hold is up to the leaf."""
 
 PROGRAM = np.dtype(
     _integers("calls blocks length steps patience planes entries entry_count tables")
@@ -68,6 +70,15 @@ PASS = np.dtype(_integers("radix span turns"))
 """Butterflies of `radix` points that are `span` apart; `turns` holds their twiddle factors."""
 RADICES = (2, 3, 4, 6, 8)
 INNERMOST = 8
+
+PLANES = np.dtype(
+    _integers(
+        "address frames channels rows columns frame_pitch channel_pitch row_pitch column_pitch"
+    )
+)
+"""A strip that a statistic is gathered from."""
+SUM_DIGITS, SUM_BITS, SUM_UNIT = 68, 32, -1074
+"""An exact sum has so many digits of so many bits, and counts in units of 2 to this power."""
 
 Along = Literal["x", "flat", "channels"]
 """What a vector's lanes run along. `flat` is a whole row of interleaved pixels."""

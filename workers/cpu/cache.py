@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import inspect
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -15,8 +16,8 @@ from pathlib import Path
 import llvmlite
 import llvmlite.binding as llvm
 
-from haloband.planner import ops
-from haloband.planner.layers import winograd
+from haloband.planner import boxes, ops
+from haloband.planner.layers import statistics, winograd
 from haloband.workers.caches import folder
 from haloband.workers.cpu.abi import Variant
 from haloband.workers.cpu.unit import Unit, host_unit
@@ -64,8 +65,7 @@ def _sources() -> str:
         here / "compiler.py",
         here.parent / "functions.py",
         here.parent / "operand.py",
-        Path(ops.__file__),
-        Path(winograd.__file__),
+        *(Path(inspect.getfile(module)) for module in (boxes, ops, statistics, winograd)),
         *sorted((here / "leaves").glob("*.py")),
     ]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -8,23 +8,29 @@ import importlib
 
 import llvmlite.binding as llvm
 from numba import types
-from numba.core import compiler, registry
+from numba.core import codegen, compiler, registry
 from numba.core.compiler_lock import global_compiler_lock
 
 from haloband.workers.cpu.abi import Variant
 from haloband.workers.cpu.unit import Unit
 
-# Numba's functions return a status, and their result through a pointer.
+# Numba's functions return a status, and their result through a pointer. One that was inlined here
+# would be optimised a second time.
 ENTRY = """
 declare i32 @"{inner}"(ptr, ptr, i64, i64, i64, i64)
 
 define void @"{name}"(i64 %a, i64 %b, i64 %c, i64 %d) nounwind "min-legal-vector-width"="512" {{
   %result = alloca ptr
   %error = alloca ptr
-  %status = call i32 @"{inner}"(ptr %result, ptr %error, i64 %a, i64 %b, i64 %c, i64 %d)
+  %status = call i32 @"{inner}"(ptr %result, ptr %error, i64 %a, i64 %b, i64 %c, i64 %d) noinline
   ret void
 }}
 """
+
+
+class _Unoptimised(codegen.JITCodeLibrary):  # type: ignore[misc]
+    def _optimize_functions(self, module: llvm.ModuleRef) -> None:
+        """LLVM's own pipeline begins with the same passes."""
 
 
 def compile_leaf(variant: Variant, machine: llvm.TargetMachine, unit: Unit, name: str) -> bytes:
@@ -43,6 +49,7 @@ def compile_leaf(variant: Variant, machine: llvm.TargetMachine, unit: Unit, name
             return_type=types.none,
             flags=flags,
             locals={},
+            library=_Unoptimised(target.target_context.codegen(), name),
         )
         module = llvm.parse_assembly(ENTRY.format(name=name, inner=result.fndesc.llvm_func_name))
         module.link_in(result.library._final_module, preserve=True)

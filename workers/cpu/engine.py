@@ -31,6 +31,7 @@ STREAMED_BYTES = 6 << 20
 DRIVER = abi.Variant("driver")
 _COUNTS = struct.Struct("2q")
 _SLOT = struct.Struct("4q")
+_ABSOLUTE = _SLOT.pack(0, 0, 0, 1)
 _HEADER = bytes(abi.HEADER.itemsize)
 
 
@@ -59,6 +60,32 @@ class Arena(threading.local):
 arena = Arena()
 
 
+class Launch(NamedTuple):
+    """A program, and the arrays of one strip."""
+
+    runnable: Runnable
+    slots: list[tuple[int, int, int, int]]
+    """Each an `abi.SLOT`: the result's, and then those of the windows' pieces."""
+    frames: int
+
+    def run(self, inputs: int = 0, result: int = 0) -> int:
+        """On arrays that lie so many bytes further on. Returns the samples clipped."""
+        careful, quick, size, _ = self.runnable
+        if arena.size < size:
+            arena.reserve(size)
+        header, moved = [_HEADER, _SLOT.pack(arena.address, 0, 0, 1), _ABSOLUTE], result
+        for address, frame, plane, row in self.slots:
+            header.append(_SLOT.pack(address + moved, frame, plane, row))
+            moved = inputs
+        packed = b"".join(header)
+        arena.memory[: len(packed)] = packed
+        leaf_function(DRIVER)(careful, arena.address, quick, self.frames)
+        clipped, unfinished = _COUNTS.unpack_from(arena.memory)
+        if unfinished:
+            raise failures.__dict__.pop("error", KeyboardInterrupt())
+        return int(clipped)
+
+
 class Engine:
     """Runs one stage. It builds a program once for each kind of strip."""
 
@@ -68,7 +95,7 @@ class Engine:
         self._linked: dict[Hashable, list[Linked]] = {}
         self._runnables: dict[Hashable, Runnable] = {}
 
-    def run(
+    def bind(
         self,
         windows: Sequence[Window],
         rows: Span,
@@ -76,38 +103,26 @@ class Engine:
         out: Array,
         marker: float | None,
         counts: bool,
-    ) -> int:
-        target = as_real(out) if out.dtype.kind == "c" else out
-        windows = [_uniform(window) for window in windows]
+    ) -> Launch:
+        """For real arrays, which must outlive the launch's run."""
         key = (
             rows,
             columns,
             marker,
             counts,
-            target.dtype,
-            target.flags.aligned,
-            target.strides[1::2],
+            out.dtype,
+            out.flags.aligned,
+            out.strides[1::2],
             *[(w.rows, w.columns, w.pieces[0].dtype, w.pieces[0].strides[1::2]) for w in windows],
         )
         runnable = self._runnables.get(key) or self._build(
-            key, windows, rows, columns, target, marker, counts
+            key, windows, rows, columns, out, marker, counts
         )
-        if arena.size < runnable.arena:
-            arena.reserve(runnable.arena)
-        planewise, address = self._stage.planewise, arena.address
-        header = [_HEADER, _SLOT.pack(address, 0, 0, 1), _SLOT.pack(0, 0, 0, 1)]
-        for array in (target, *[piece for window in windows for piece in window.pieces]):
+        planewise, slots = self._stage.planewise, []
+        for array in (out, *[piece for window in windows for piece in window.pieces]):
             frame, plane, row, _ = array.strides
-            header.append(_SLOT.pack(array.ctypes.data, frame, plane * planewise, row))
-        packed = b"".join(header)
-        arena.memory[: len(packed)] = packed
-        leaf_function(DRIVER)(runnable.careful, address, runnable.quick, len(out))
-        clipped, unfinished = _COUNTS.unpack_from(arena.memory)
-        if unfinished:
-            raise failures.__dict__.pop("error", KeyboardInterrupt())
-        if target is not out and not np.may_share_memory(target, out):
-            out.real, out.imag = target[:, 0::2], target[:, 1::2]
-        return int(clipped)
+            slots.append((array.ctypes.data, frame, plane * planewise, row))
+        return Launch(runnable, slots, len(out))
 
     def _build(
         self,
@@ -142,9 +157,10 @@ class Engine:
             return runnable
 
     def _held(self, array: Array, marker: float | None) -> Held:
-        _, channel, _, column = array.strides
+        _, channel, row, column = array.strides
         single = self._stage.planewise or array.shape[1] == 1
-        return Held(array.dtype, 0 if single else channel, column, marker)
+        upright = row == array.itemsize and abs(column) >= abi.LINE
+        return Held(array.dtype, 0 if single else channel, column, marker, upright=upright)
 
     def _link(self, helds: Sequence[Held], result: Held) -> list[Linked]:
         stage = self._stage
@@ -189,6 +205,10 @@ class Engine:
 _engines: WeakKeyDictionary[Stage, Engine] = WeakKeyDictionary()
 
 
+def engine_of(stage: Stage) -> Engine:
+    return _engines.get(stage) or _engines.setdefault(stage, Engine(stage))
+
+
 class Processor:
     """The CPU's leaves."""
 
@@ -205,8 +225,12 @@ class Processor:
         marker: float | None = None,
         counts: bool = False,
     ) -> int:
-        engine = _engines.get(stage) or _engines.setdefault(stage, Engine(stage))
-        return engine.run(windows, rows, columns, out, marker, counts)
+        target = as_real(out) if out.dtype.kind == "c" else out
+        windows = [_uniform(window) for window in windows]
+        clipped = engine_of(stage).bind(windows, rows, columns, target, marker, counts).run()
+        if target is not out and not np.may_share_memory(target, out):
+            out.real, out.imag = target[:, 0::2], target[:, 1::2]
+        return clipped
 
     def blank(self, stage: Stage, box: Box) -> Array:
         return blank(stage, box)

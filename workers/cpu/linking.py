@@ -20,6 +20,9 @@ from haloband.workers.cpu.packing.base import Packed, Request
 from haloband.workers.cpu.tasks import External, Held, Relayout, Task
 from haloband.workers.cpu.unit import host_unit
 
+STREAMED_ROW = 2048
+"""Bytes. A shorter row has too few whole cache lines between its ends."""
+
 
 class Link(NamedTuple):
     """A leaf, ready but for the strip that it runs on."""
@@ -33,7 +36,7 @@ class Link(NamedTuple):
     within: Span
     views: tuple[tuple[Node, Node], ...]
     """For each view, the node that gives its rows and the one that gives its columns."""
-    scratch: int
+    packed: Packed
     arrays: tuple[Array, ...]
     """What the record points to."""
     channel: int = 0
@@ -66,11 +69,11 @@ class Linked:
 
     def _link(self, node: Node) -> Iterator[Link]:
         if isinstance(node.op, Task):
-            yield from self._task(node, node.op)
+            yield self._task(node, node.op)
         elif isinstance(node.op, Pad) and not self.held(node):
             yield from self._margins(node, node.op)
 
-    def _task(self, node: Node, task: Task) -> Iterator[Link]:
+    def _task(self, node: Node, task: Task) -> Link:
         views, windows = (node, *node.inputs), (1, 1 + (task.ahead or 0))
         stride = task.base.stride[COLUMNS] if isinstance(task.base, Window) else 1
 
@@ -93,7 +96,11 @@ class Linked:
         dense = all(self._dense(view, node.channels) for view in pixels)
         result = self.held(node)
         streams = bool(
-            result and result.large and result.dtype == node.dtype and result.dense(node.channels)
+            result
+            and result.large
+            and result.dtype == node.dtype
+            and result.dense(node.channels)
+            and node.size[COLUMNS] * result.column_pitch >= STREAMED_ROW
         )
         request = Request(node, task.interleaved, dense, streams, variant)
         # A vector of per-channel constants may start at any channel.
@@ -103,43 +110,15 @@ class Linked:
                 np.resize(c, repeats if c.size > 1 else 1).astype(node.dtype)
                 for c in task.constants
             ]
-        fields: dict[str, int | Array] = {
-            "channels": node.channels,
-            "groups": 1,
-            "output_y": node.size[0],
-            "output_x": node.size[1],
-            "height": node.inputs[0].size[0],
-            "width": node.inputs[0].size[1],
-            "constants": np.array([constant.ctypes.data for constant in constants], np.int64),
-        }
-        if isinstance(task.base, Window):
-            pairs = {
-                "kernel": task.base.weights.shape[-2:],
-                "stride": task.base.stride,
-                "dilation": task.base.dilation,
-            }
-            fields |= {
-                f"{name}_{a}": n
-                for name, pair in pairs.items()
-                for a, n in zip("yx", pair, strict=True)
-            }
-        for packed in packer(task.base).pack(task.base, request):
-            record, arrays = _record(packed, fields)
-            for index, view in enumerate(views):
-                if (held := self.held(view)) and held.marker is not None:
-                    record["views"]["marker"][index] = _bits(held)
-            places = tuple((self.joins.get(view, view),) * 2 for view in views)
-            whole = Span(0, node.size[COLUMNS])
-            yield Link(
-                record,
-                node,
-                node,
-                whole,
-                places,
-                packed.scratch,
-                (*arrays, *constants),
-                self._first_channel(node),
-            )
+        packed = packer(task.base).pack(task.base, request)
+        addresses = np.array([constant.ctypes.data for constant in constants], np.int64)
+        record, arrays = _record(packed, {**_geometry(node, task), "constants": addresses})
+        for index, view in enumerate(views):
+            if (held := self.held(view)) and held.marker is not None:
+                record["views"]["marker"][index] = _bits(held)
+        places = tuple((self.joins.get(view, view),) * 2 for view in views)
+        whole, channel = Span(0, node.size[COLUMNS]), self._first_channel(node)
+        return Link(record, node, node, whole, places, packed, (*arrays, *constants), channel)
 
     def _first_channel(self, node: Node) -> int:
         join = self.joins.get(node)
@@ -184,8 +163,23 @@ class Linked:
                     "table": np.where(origins < 0, abi.CONSTANT, origins + before),
                     "weights": np.array([op.value]).astype(node.dtype),
                 }
-            record, arrays = _record(Packed(Variant("margins", node.dtype.str)), fields)
-            yield Link(record, source, node, side, ((source, node),), 0, arrays)
+            packed = Packed(Variant("margins", node.dtype.str))
+            record, arrays = _record(packed, fields)
+            yield Link(record, source, node, side, ((source, node),), packed, arrays)
+
+
+def _geometry(node: Node, task: Task) -> dict[str, int]:
+    """The fields of a call that every leaf reads in the same way."""
+    pairs = {"output": node.size}
+    if isinstance(op := task.base, Window):
+        pairs |= {"kernel": op.weights.shape[-2:], "stride": op.stride, "dilation": op.dilation}
+    fields = {
+        f"{name}_{axis}": n
+        for name, pair in pairs.items()
+        for axis, n in zip("yx", pair, strict=True)
+    }
+    height, width = node.inputs[0].size
+    return fields | {"channels": node.channels, "groups": 1, "height": height, "width": width}
 
 
 def _record(packed: Packed, common: Mapping[str, int | Array]) -> tuple[Array, tuple[Array, ...]]:

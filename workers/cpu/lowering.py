@@ -14,11 +14,11 @@ from haloband.planner.stages import Stage
 from haloband.workers.cpu.abi import MAX_VIEWS
 from haloband.workers.cpu.fusion import Group, fuse
 from haloband.workers.cpu.packing import PACKERS, packer
-from haloband.workers.cpu.tasks import AS_IS, COPY, Columns, External, Held, Relayout, Task
+from haloband.workers.cpu.tasks import AS_IS, COPY, Columns, External, Held, Relayout, Task, Upright
 
 EDGE = 16
 """Columns that need padding are split off at multiples of this, which keeps stores aligned."""
-ON_LOAD = ("known", "validity")
+ON_LOAD = ("copy", "known", "known_square", "square", "validity")
 
 
 class Lowering:
@@ -37,7 +37,10 @@ class Lowering:
             node: Node(External(held), (), self._channels(node), node.size, node.dtype)
             for node, held in inputs.items()
         }
-        self._lowered = dict(self.externals)
+        self._lowered = {
+            node: each.then(Task(False, AS_IS, base=Upright())) if inputs[node].upright else each
+            for node, each in self.externals.items()
+        }
         self._fetched: dict[tuple[object, ...], Node] = {}
         self._margins: set[Node] = set()
         self._nominal = _layouts(output, stage)
@@ -87,7 +90,7 @@ class Lowering:
             return make()
         source = base.inputs[0]
         chooser = packer(base.op)
-        raw = source.inputs[0] if function_of(source) in ON_LOAD else source
+        raw = source.inputs[0] if self._rides_on_loads(source) else source
         converts = chooser.converts(base.op, interleaved)
         lying = self._where_it_lies(raw, interleaved) if converts else None
         if converts and chooser.in_place(base.op):
@@ -100,6 +103,12 @@ class Lowering:
         if lying and len(others) + 3 <= MAX_VIEWS:
             task, others = replace(task, ahead=len(others) + 1), (*others, lying)
         return make(self._fetch(source, interleaved, ring=True))
+
+    def _rides_on_loads(self, node: Node) -> bool:
+        if node in self.externals or function_of(node) not in ON_LOAD:
+            return False
+        # An input that is narrowed as it is loaded could be rounded once, and elsewhere twice.
+        return node.dtype.itemsize >= node.inputs[0].dtype.itemsize
 
     def _where_it_lies(self, source: Node, interleaved: bool) -> Node | None:
         """`source` with only its rows padded, if it is a dense input of the stage."""

@@ -13,11 +13,10 @@ from haloband.planner.ranges import COLUMNS, ROWS, Span, Spans, ceil_to, fold
 from haloband.planner.rolling import roll
 from haloband.planner.stages import Stage
 from haloband.workers.cpu import abi
+from haloband.workers.cpu.abi import LINE
 from haloband.workers.cpu.buffers import aligned
 from haloband.workers.cpu.linking import Link, Linked
 from haloband.workers.cpu.lowering import is_interleaved
-
-LINE = 64
 
 
 class Pieces(NamedTuple):
@@ -70,7 +69,7 @@ class Program:
         """
         linked = self._linked
         scratch = memory
-        memory += ceil_to(max(link.scratch for link in linked.links), LINE)
+        memory += ceil_to(max(map(self._scratch, linked.links)), LINE)
         self._places = self._place_all()
         self._rings = {}
         for node, place in self._places.items():
@@ -95,6 +94,16 @@ class Program:
         fields = (self._kept(calls), *calls.shape, steps, max(leads.values()), linked.planes)
         header = np.array((*fields, self._kept(table), len(table), tables), abi.PROGRAM)
         return self._kept(header), memory
+
+    def _scratch(self, link: Link) -> int:
+        rows = link.packed.scratch_rows
+        return rows * self._scratch_pitch(link) if rows else link.packed.scratch
+
+    def _scratch_pitch(self, link: Link) -> int:
+        node, (start, stop) = link.columns, self._wanted[link.columns]
+        columns = int((stop - start).max()) + node.reaches[COLUMNS][0].size
+        samples = columns * (node.channels if is_interleaved(node) else 1)
+        return _odd_lines(samples * node.dtype.itemsize + 2 * LINE)
 
     def _kept(self, array: Array) -> int:
         self._arrays.append(array)
@@ -167,6 +176,8 @@ class Program:
 
     def _fill(self, calls: Array, link: Link, steps: int) -> None:
         calls[:] = link.record
+        if link.packed.scratch_rows:
+            calls["plane_pitch"] = self._scratch_pitch(link)
         fronts = self._rolls[link.rows].fronts
         early = np.full(steps - self.steps, fronts[0])
         calls["fronts"] = self._kept(np.concatenate([early, fronts]).astype(np.int64))

@@ -23,6 +23,8 @@ class Held(NamedTuple):
     """Whether it is a result too large to be worth keeping in cache."""
     counts: bool = False
     """Whether it is a result whose clipped samples are counted."""
+    upright: bool = False
+    """Whether neighbours in a column lie side by side, as in Fortran order."""
 
     def dense(self, channels: int) -> bool:
         """Whether a row is one unbroken run of interleaved samples."""
@@ -72,6 +74,14 @@ class Task(Op):
 @dataclass(frozen=True, eq=False)
 class Relayout(Op):
     """The same samples in the other layout."""
+
+
+@dataclass(frozen=True, eq=False)
+class Upright(Op):
+    """The same samples, from an array that is best read down its columns."""
+
+    def rows_at_once(self) -> int:
+        return 32
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,16 +21,17 @@ class Unit(NamedTuple):
     triple: str
     cpu: str
     features: str
+    masks: bool = False
+    """Whether a masked load or store is as quick as a whole one."""
 
     def lanes(self, dtype: np.dtype[Any] | str) -> int:
         return self.width // np.dtype(dtype).itemsize
 
 
 _AVX2 = "+avx2,+fma,+f16c,+bmi2,+popcnt"
+_AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
 UNITS = {
-    "avx512": Unit(
-        "avx512", 64, 24, "v", "x86_64", "x86-64", f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
-    ),
+    "avx512": Unit("avx512", 64, 24, "v", "x86_64", "x86-64", _AVX512, masks=True),
     "avx2": Unit("avx2", 32, 12, "x", "x86_64", "x86-64", _AVX2),
     "neon": Unit("neon", 16, 24, "w", "aarch64", "generic", "+neon"),
 }

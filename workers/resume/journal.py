@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from haloband.planner.bands import Strip
+from haloband.planner.graph import Statistic
 from haloband.planner.image import Box
 from haloband.planner.plan import Plan
 from haloband.planner.ranges import Span
@@ -36,7 +38,7 @@ class Journal:
         self.recorder.add({"level": self.level, "box": box, "receipt": receipt, "clipped": clipped})
 
     def note_statistic(self, stage: int, frame: int, found: Found) -> None:
-        entry = {"level": self.level, "statistic": self._gathered.index(stage), "frame": frame}
+        entry = {"level": self.level, "statistic": self._numbers[stage], "frame": frame}
         pixel = found.pixel.astype("<f8").tobytes().hex()
         self.recorder.add(entry | {"pixel": pixel, "search": found.search})
 
@@ -46,13 +48,14 @@ class Journal:
 
     @cached_property
     def statistics(self) -> Statistics:
+        stages = {number: stage for stage, number in self._numbers.items()}
         return {
-            (self._gathered[entry["statistic"]], entry["frame"]): Found(
+            (stages[entry["statistic"]], entry["frame"]): Found(
                 np.frombuffer(bytes.fromhex(entry["pixel"]), "<f8"),
                 entry["search"] and [Search(*search) for search in entry["search"]],
             )
             for entry in self.earlier
-            if "statistic" in entry
+            if entry.get("statistic") in stages
         }
 
     @cached_property
@@ -60,9 +63,11 @@ class Journal:
         return remaining(self.plan, self.kept, self.statistics)
 
     @cached_property
-    def _gathered(self) -> list[int]:
+    def _numbers(self) -> dict[int, int]:
         """Another plan may number its stages otherwise, but has its statistics in this order."""
-        return [number for number, stage in enumerate(self.plan.stages) if stage.statistic]
+        ops = {n: s.statistic.op for n, s in enumerate(self.plan.stages) if s.statistic}
+        ends = accumulate(op.passes for op in ops.values() if isinstance(op, Statistic))
+        return {stage: end - 1 for stage, end in zip(ops, ends, strict=True)}
 
 
 def written(entries: Iterable[Entry]) -> Iterable[tuple[Box, Entry]]:

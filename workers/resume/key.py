@@ -18,8 +18,8 @@ from haloband.workers.formats.source import StoredSource
 
 NO_EFFECT = {"cluster", "workers", "bands", "memory", "device_memory", "overwrite", "scratch"}
 """Options that never change a result. A new option is part of the key until it is listed here."""
-BITS = "0.1.0"
-"""The version since which results have had the same bits. Older parts would leave seams."""
+MEANING = "0.1.0"
+"""The version since which a job has meant the same, to within the accuracy promised."""
 
 
 def job_key(place: Place, source: StoredSource, steps: str, options: Options) -> str:
@@ -27,7 +27,7 @@ def job_key(place: Place, source: StoredSource, steps: str, options: Options) ->
     with explained(RefusedError, "read", place):
         stamp, said = (place.address, stamp_of(place)), _said_beside(source)
     unit = host_unit().name if options.device == "cpu" else sorted(set(gpus()))
-    key = digest([BITS, unit, stamp, steps, options.model_dump_json(exclude=NO_EFFECT)])
+    key = digest([MEANING, unit, stamp, steps, options.model_dump_json(exclude=NO_EFFECT)])
     # A source with neither of these keeps the key that the first release gave it.
     key = digest([key, source.revision]) if source.revision else key
     return digest([key, *said]) if said else key

@@ -60,6 +60,15 @@ def jobs():
             image,
             np.full(image.shape, 1e3),
         )
+    yield case(
+        ["abs"], np.abs(x), np.asfortranarray(x[0].transpose(1, 2, 0)).transpose(2, 0, 1)[None]
+    )
+    wide = x.astype(float)
+    mean, spread = wide.mean((2, 3), keepdims=True), wide.std((2, 3), keepdims=True)
+    yield case(["standardize"], (wide - mean) / spread)
+    large = random.random((1, 1, 45, 12000), np.float32)
+    low, high = np.percentile(large.astype(float), [1, 99])
+    yield case(["standardize:percentiles=[1,99]"], (large - low) / (high - low), large)
     yield layer(random.standard_normal((32, 16, 3, 3)))
     yield layer(random.standard_normal((3, 16, 2, 3)))
     yield layer(random.standard_normal((16, 16, 2, 2)), stride=(2, 2))

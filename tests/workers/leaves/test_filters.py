@@ -232,10 +232,42 @@ def test_column_blocks_and_streamed_stores_change_no_bit(text):
 
 @pytest.mark.parametrize("size", [(1, 1999), (1999, 1)])
 def test_long_sums_feel_nothing_from_afar(size, device):
-    assert ("running sum" if device == "cpu" else "stencil") in str(
+    assert ("box sum" if device == "cpu" else "stencil") in str(
         hb.plan(noise(9, 9), [{"op": "box", "size": size}])
     )
     image = np.ones([6000 if n > 1 else 20 for n in size], np.float32)
     image[3, 3], image[-1, -1] = 1e9, np.nan
     expected = ndimage.correlate1d(image.astype(float), np.full(1999, 1 / 1999), np.argmax(size))
     np.testing.assert_allclose(banded(hb.uniform_filter, image, size), expected, 2e-6)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("shape", [(1, 301), (301, 1), (1, 1)])
+@every_algorithm
+def test_one_row_or_column(kernel, shape, mode):
+    image = noise(*shape)
+    expected = reference.correlate(image[None, None], kernel, mode=mode, cval=0.5)[0, 0]
+    result = hb.correlate(image, kernel, mode=mode, cval=0.5)
+    assert_accurate(result, expected, np.full(shape, np.abs(kernel).sum() / 2))
+
+
+def test_weights_that_cancel_still_spread_nan_along_one_row():
+    row = np.array([[1, 2, np.nan, 4, 5]], np.float32)
+    assert np.isnan(hb.Pipeline(["sobel:axis=y"])(row)).tolist() == [[0, 1, 1, 1, 0]]
+
+
+@pytest.mark.parametrize("text", ["abs", "gaussian:sigma=1,mode=wrap", "box:size=9", "standardize"])
+@pytest.mark.parametrize(("shape", "dtype"), [((77, 203), "f4"), ((77, 203, 3), "u1")])
+def test_fortran_order_changes_no_bit(text, shape, dtype):
+    image = (noise(*shape) * 255).astype(dtype)
+    assert_same_bits(step(text, np.asfortranarray(image)), step(text, image))
+
+
+def test_a_repeated_call_reads_and_fills_the_arrays_that_it_is_given():
+    pipeline, images = hb.Pipeline(["gaussian:sigma=1"]), noise(3, 60, 140)
+    for view in (np.s_[:, :70], np.s_[:, ::2], np.s_[::-1, 70:]):
+        outs = np.zeros((3, 60, 75), np.float32)
+        for image, out in zip(images, outs, strict=True):
+            pipeline(image[view], out=out[:, 2:72], workers=2)
+        expected = ndimage.gaussian_filter(images[:, *view].astype(float), 1, axes=(1, 2))
+        assert_accurate(outs, np.pad(expected, [(0, 0), (0, 0), (2, 3)]))

@@ -1,9 +1,13 @@
 """Statistics are of the whole image, and never of a band."""
 
+import math
+
 import numpy as np
 import pytest
 
 import haloband as hb
+from haloband.planner.layers.statistics import SORTED
+from haloband.workers.statistics.totals import Sums
 from tests.reference import assert_accurate, assert_same_bits
 
 
@@ -58,3 +62,35 @@ def test_a_constant_channel_becomes_zero_and_nan_spreads(step):
     result = run(step, image)
     assert np.abs(result[..., 0]).max() < 1e-6
     assert np.isnan(result).all(axis=(1, 2)).tolist() == [[False] * 3, [False, False, True]]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i2", "f8"])
+def test_percentiles_of_planes_too_large_to_sort(dtype):
+    image = np.random.default_rng(0).normal(0, 300, (2, 45, 11700, 2)).astype(dtype)
+    assert image[0, ..., 0].size > SORTED
+    image[0, :9, :, 1] = -9999
+    wide = np.where(image == -9999, np.nan, image.astype(float))
+    low, high = np.nanpercentile(wide, [0.3, 71], (1, 2), keepdims=True)
+    result = run("standardize:percentiles=[0.3,71]", image, nodata=-9999)
+    assert_accurate(result, (wide - low) / (high - low))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_sums_are_exact_over_every_exponent(dtype):
+    random, kind = np.random.default_rng(0), np.finfo(dtype)
+    powers = random.integers(kind.minexp - kind.nmant, kind.maxexp - 12, (3, 2, 7, 40))
+    samples = np.ldexp(random.uniform(-1, 1, powers.shape), powers).astype(dtype)
+    samples[1, 0, 4:] = -samples[1, 0, :3]
+    samples[1, 0, 3] = kind.smallest_subnormal
+    sums = Sums(None, [])
+    whole = sums.combined(sums.part(samples[:, :, :2]), sums.part(samples[:, :, 2:]))
+    expected = [[math.fsum(plane.ravel()) for plane in frame] for frame in samples]
+    assert [found.pixel.tolist() for found in sums.concluded(whole)] == expected
+
+
+def test_sums_that_are_not_finite():
+    most = np.finfo(float).max
+    rows = [[np.inf, 1], [-np.inf, 1], [np.inf, -np.inf], [np.nan, 1], [-most, -most]]
+    sums = Sums(None, [])
+    (found,) = sums.concluded(sums.part(np.array(rows)[None, :, None]))
+    np.testing.assert_array_equal(found.pixel, [np.inf, -np.inf, np.nan, np.nan, -np.inf])

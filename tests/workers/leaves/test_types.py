@@ -114,3 +114,13 @@ def test_past_two_billion_samples():
     result = hb.correlate(image, [[1], [0], [0]], dtype="same")
     assert result.size > 2**31
     np.testing.assert_array_equal(result[-5:], image[-6:-1])
+
+
+@pytest.mark.parametrize("step", ["abs", "box:size=7", "gaussian:sigma=1"])
+@pytest.mark.parametrize("width", [3, 11, 37, 205])
+def test_each_clipped_sample_is_counted_once(step, width, tmp_path):
+    np.save(tmp_path / "in.npy", np.full((9, width), 300, np.float32))
+    assert (
+        hb.run(tmp_path / "in.npy", tmp_path / "out.npy", [step], dtype="uint8").clipped
+        == 9 * width
+    )

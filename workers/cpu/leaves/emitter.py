@@ -20,6 +20,7 @@ from haloband.workers.cpu.leaves.vector import (
     Vector,
     call_llvm,
     element_type,
+    hides,
     type_name,
 )
 from haloband.workers.cpu.unit import Unit
@@ -148,7 +149,7 @@ class Emitter:
         """Neighbouring samples. Lanes outside `mask` are not touched, and read as zero."""
         kind = ir.VectorType(element or self.element, lanes or self.lanes)
         pointer = self._pointer(address, kind)
-        if mask is None:
+        if not hides(mask):
             return Vector(self.builder, self.builder.load(pointer, align=1))
         name = f"llvm.masked.load.{type_name(kind)}.p0"
         loaded = call_llvm(self.builder, name, kind, pointer, I32(1), mask.value, kind(None))
@@ -156,7 +157,7 @@ class Emitter:
 
     def store(self, address: Scalar, value: Value, mask: Vector | None = None) -> None:
         pointer = self._pointer(address, value.value.type)
-        if mask is None:
+        if not hides(mask):
             self.builder.store(value.value, pointer, align=1)
         else:
             name = f"llvm.masked.store.{type_name(value.value.type)}.p0"
@@ -191,7 +192,8 @@ class Emitter:
         """Samples `pitch` bytes apart, or at so many `steps` of that."""
         kind = ir.VectorType(element, self.lanes)
         name = f"llvm.masked.gather.{type_name(kind)}.v{self.lanes}p0"
-        pointers, chosen = self._spread(address, pitch, element, steps), mask or self.ramp() >= 0
+        pointers = self._spread(address, pitch, element, steps)
+        chosen = mask if hides(mask) else self.ramp() >= 0
         return Vector(
             self.builder,
             call_llvm(self.builder, name, kind, pointers, I32(1), chosen.value, kind(None)),

@@ -16,15 +16,20 @@ def build(unit: Unit, variant: Variant) -> Leaf:
         call = call_at(at)
         view = call.views[0]
         rows, origins = integers_at(arena + view.rows), integers_at(call.table)
-        constant = samples_at(call.weights)[0]
-        for y in range(top, bottom):
-            row = rows[y] + view.shift
-            for x in range(call.left, call.right):
-                origin = origins[x - call.phase_x]
-                target, source = row + x * view.column_pitch, row + origin * view.column_pitch
-                for channel in range(call.channels):
-                    offset = channel * view.channel_pitch
-                    value = constant if origin == CONSTANT else samples_at(source + offset)[0]
-                    samples_at(target + offset)[0] = value
+        constant, channels = samples_at(call.weights)[0], call.channels
+        across, deeper = view.column_pitch, view.channel_pitch
+        for x in range(call.left, call.right):
+            origin, start = origins[x - call.phase_x], view.shift + x * across
+            back = (x - origin) * across
+            if channels == 1 and origin != CONSTANT:
+                for y in range(top, bottom):
+                    samples_at(rows[y] + start)[0] = samples_at(rows[y] + start - back)[0]
+                continue
+            for y in range(top, bottom):
+                first = rows[y] + start
+                for channel in range(channels):
+                    target = first + channel * deeper
+                    value = constant if origin == CONSTANT else samples_at(target - back)[0]
+                    samples_at(target)[0] = value
 
     return leaf

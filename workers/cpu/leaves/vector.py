@@ -1,7 +1,7 @@
 """The vector type, and the scalars that address it. Their operators emit LLVM instructions."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 from llvmlite import ir
@@ -140,6 +140,15 @@ class Vector(Value):
                 low, high
             )
         return Scalar(self.builder, self.builder.extract_element(rest.value, I32(0)))
+
+
+class Overlap(Vector):
+    """A mask whose other lanes have been done already, and may be loaded and stored again."""
+
+
+def hides(mask: Vector | None) -> TypeGuard[Vector]:
+    """Whether the lanes outside `mask` must not be touched."""
+    return mask is not None and not isinstance(mask, Overlap)
 
 
 def weighted_sum(terms: Sequence[Vector], weights: Sequence[float]) -> Vector:

@@ -16,6 +16,7 @@ from haloband.workers.cpu.leaves.vector import (
     Vector,
     call_llvm,
     element_type,
+    hides,
     type_name,
 )
 from haloband.workers.functions import FUNCTIONS, integer_range, marked, maximum
@@ -27,6 +28,7 @@ class Call(Record):
     def __init__(self, emit: Emitter, variant: Variant, address: Scalar, arena: Scalar) -> None:
         super().__init__(emit, address, abi.CALL)
         self.variant, self.arena = variant, arena
+        self.flat = variant.along == "flat"
         self.header = Record(emit, arena, abi.HEADER, fixed=False)
         self.views = [
             View(self, self.field("views") + index * abi.VIEW.itemsize, access)
@@ -80,7 +82,7 @@ class View(Record):
             raw = emit.read(address, self.dtype, fixed=False).splat(lanes)
         elif stride == 1:
             raw = emit.load(address, mask, element=self.element)
-        elif stride and mask is None:
+        elif stride and not hides(mask):
             # Two runs that end at the last lane's sample, so that nothing past it is touched.
             half = lanes * stride // 2
             second = address + (half - stride + 1) * self.dtype.itemsize

@@ -38,6 +38,8 @@ class Packed(NamedTuple):
     """Of its call. An array stands for its address."""
     scratch: int = 0
     """Bytes, which are the leaf's own for one call."""
+    scratch_rows: int = 0
+    """Or so many rows, each longer than a row of its input's window by two vectors."""
 
 
 class Packer:
@@ -59,11 +61,10 @@ class Packer:
         """Whether reading such an input where it lies beats copying it to a ring."""
         return True
 
-    def pack(self, op: Any, request: Request) -> list[Packed]:
-        """The leaves to call, in order."""
+    def pack(self, op: Any, request: Request) -> Packed:
         along = "channels" if request.interleaved and not request.dense else request.along_rows
         variant = request.variant("pointwise", along)
-        return [Packed(streaming(variant) if request.large and along != "channels" else variant)]
+        return Packed(streaming(variant) if request.large and along != "channels" else variant)
 
 
 def streaming(variant: Variant) -> Variant:

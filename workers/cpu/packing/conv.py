@@ -8,10 +8,18 @@ from haloband.workers.cpu.packing.base import Packed, Packer, Request, in_blocks
 from haloband.workers.cpu.unit import host_unit
 from haloband.workers.once import once
 
+DEEP_TERMS = 256
 PATCH_BYTES = 192 << 10
 """The input of a run of planar tiles is read again for every block of outputs."""
 WEIGHT_BLOCK_BYTES = 400 << 10
 """A block of weights is read again for every tile, so it has to stay in L2."""
+
+
+def is_deep(op: Conv) -> bool:
+    """Whether a planar tile of few registers would keep reading more than L1 holds."""
+    unit = host_unit()
+    wide = len(op.weights) // op.groups >= unit.lanes("f4")
+    return wide and unit.accumulators < 24 and op.weights[0].size >= DEEP_TERMS
 
 
 class ConvPacker(Packer):
@@ -21,13 +29,12 @@ class ConvPacker(Packer):
         lanes, outputs = host_unit().lanes(node.dtype), node.channels // node.op.groups
         across_channels = outputs / ceil_to(outputs, lanes)
         along_rows = node.size[1] / ceil_to(node.size[1], lanes) / min(node.op.stride[1], 3) ** 0.5
+        bias = 1.1 if inherited or is_deep(node.op) else 0.9
         return bool(
-            across_channels
-            * (1.4 if stage.tiled and outputs >= lanes else 1.1 if inherited else 0.9)
-            > along_rows
+            across_channels * (1.4 if stage.tiled and outputs >= lanes else bias) > along_rows
         )
 
-    def pack(self, op: Conv, request: Request) -> list[Packed]:
+    def pack(self, op: Conv, request: Request) -> Packed:
         unit, dtype = host_unit(), request.node.dtype
         lanes, outputs = unit.lanes(dtype), len(op.weights) // op.groups
         grouped = op.weights.reshape(op.groups, outputs, *op.weights.shape[1:])
@@ -41,7 +48,7 @@ class ConvPacker(Packer):
             variant = request.variant("conv_planar", "x", shape)
             tile = op.weights[0, ..., 0].size * shape[1] * unit.width * op.stride[1]
             count = max(1, PATCH_BYTES // tile)
-            return [Packed(variant, fields | {"weights": weights, "count": count}, 8 * terms)]
+            return Packed(variant, fields | {"weights": weights, "count": count}, 8 * terms)
         widest = unit.accumulators // 6
         if terms * widest * unit.width > WEIGHT_BLOCK_BYTES:
             widest = 2
@@ -52,4 +59,4 @@ class ConvPacker(Packer):
         variant = request.variant(
             "conv_packed", "channels", (positions, vectors, int(outputs % depth > 0))
         )
-        return [Packed(variant, fields | {"weights": weights, "count": weights[0, 0].nbytes}, 256)]
+        return Packed(variant, fields | {"weights": weights, "count": weights[0, 0].nbytes}, 256)

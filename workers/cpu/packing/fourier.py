@@ -19,7 +19,7 @@ class FourierPacker(Packer):
     def converts(self, op: Fourier, interleaved: bool) -> bool:
         return True
 
-    def pack(self, op: Fourier, request: Request) -> list[Packed]:
+    def pack(self, op: Fourier, request: Request) -> Packed:
         dtype = request.node.dtype
 
         def prepare() -> tuple[Tiles, Array, ExactPath]:
@@ -30,4 +30,4 @@ class FourierPacker(Packer):
 
         tiles, spectrum, _ = once(op, dtype, prepare)
         fields: dict[str, int | Array] = {"table": tiles.layout, "weights": spectrum}
-        return [Packed(request.variant("fourier", "x"), fields, tiles.count * dtype.itemsize)]
+        return Packed(request.variant("fourier", "x"), fields, tiles.count * dtype.itemsize)

@@ -15,7 +15,7 @@ class ResamplePacker(Packer):
     def interleaved(self, node: Node, inherited: bool, stage: Stage) -> bool:
         return inherited and node.channels >= FEW_CHANNELS
 
-    def pack(self, op: Resample, request: Request) -> list[Packed]:
+    def pack(self, op: Resample, request: Request) -> Packed:
         node = request.node
         outputs, inputs = node.size[op.axis], node.inputs[0].size[op.axis]
 
@@ -28,7 +28,7 @@ class ResamplePacker(Packer):
         variant = request.variant(
             "resample", "channels" if by_pixel else request.along_rows, (op.axis, op.taps)
         )
-        return [Packed(variant, {"table": index, "weights": weights, "count": outputs})]
+        return Packed(variant, {"table": index, "weights": weights, "count": outputs})
 
 
 class ShufflePacker(Packer):
@@ -37,21 +37,19 @@ class ShufflePacker(Packer):
         consecutive = bool((np.diff(node.op.table, axis=0) == 1).all())
         return inherited and consecutive and node.channels >= FEW_CHANNELS
 
-    def pack(self, op: Shuffle, request: Request) -> list[Packed]:
+    def pack(self, op: Shuffle, request: Request) -> Packed:
         _, rows, columns = op.table.shape
         variant = request.variant("shuffle", "channels" if request.interleaved else "x", (columns,))
-        return [
-            Packed(variant, {"table": np.ascontiguousarray(op.table, np.int64), "kernel_y": rows})
-        ]
+        return Packed(
+            variant, {"table": np.ascontiguousarray(op.table, np.int64), "kernel_y": rows}
+        )
 
 
 class ReducePacker(Packer):
     def interleaved(self, node: Node, inherited: bool, stage: Stage) -> bool:
         return False
 
-    def pack(self, op: Reduce, request: Request) -> list[Packed]:
-        return [
-            Packed(
-                request.variant("reduce", "x")._replace(reduces=op.function), {"inputs": op.inputs}
-            )
-        ]
+    def pack(self, op: Reduce, request: Request) -> Packed:
+        return Packed(
+            request.variant("reduce", "x")._replace(reduces=op.function), {"inputs": op.inputs}
+        )

@@ -11,6 +11,7 @@ from haloband.planner.image import Array
 from haloband.planner.layers.pooling import Maximum
 from haloband.planner.ops import Stencil
 from haloband.planner.stages import FEW_CHANNELS, Stage
+from haloband.workers.cpu.abi import ROWS
 from haloband.workers.cpu.packing.base import (
     Packed,
     Packer,
@@ -45,7 +46,7 @@ class StencilPacker(Packer):
         small = op.extent(0) <= IN_PLACE_ROWS and op.weights[0].size <= IN_PLACE_TAPS
         return small or op.stride[0] >= op.extent(0)
 
-    def pack(self, op: Stencil, request: Request) -> list[Packed]:
+    def pack(self, op: Stencil, request: Request) -> Packed:
         node, lanes = request.node, host_unit().lanes(request.node.dtype)
         reduces = "max" if isinstance(op, Maximum) else "sum"
         if request.interleaved and not op.skips_zeros:
@@ -58,7 +59,7 @@ class StencilPacker(Packer):
                 lambda: in_blocks(each[None], vectors * lanes, node.dtype),
             )
             variant = request.variant("depthwise", "channels", shape)._replace(reduces=reduces)
-            return [Packed(variant, {"weights": weights, "count": weights[0, 0].nbytes}, 256)]
+            return Packed(variant, {"weights": weights, "count": weights[0, 0].nbytes}, 256)
         pixel = node.channels if request.interleaved else 1
         runs = once(op, pixel, lambda: _runs(op, pixel, lanes))
         taps = runs.taps.astype(node.dtype)
@@ -67,9 +68,10 @@ class StencilPacker(Packer):
             variant = request.variant("stencil_across", request.along_rows, (pixel, *runs.lengths))
             variant = streaming(variant) if request.large else variant
         else:
-            variant = request.variant("stencil_down", request.along_rows, runs.lengths)
+            rows = ROWS if node.size[0] > 1 else 1
+            variant = request.variant("stencil_down", request.along_rows, (rows, *runs.lengths))
             variant = variant._replace(reduces=reduces)
-        return [Packed(variant, {"table": runs.table, "weights": taps, "count": count})]
+        return Packed(variant, {"table": runs.table, "weights": taps, "count": count})
 
 
 class Runs(NamedTuple):

@@ -19,7 +19,7 @@ class WinogradPacker(Packer):
     def interleaved(self, node: Node, inherited: bool, stage: Stage) -> bool:
         return True
 
-    def pack(self, op: Winograd, request: Request) -> list[Packed]:
+    def pack(self, op: Winograd, request: Request) -> Packed:
         unit, dtype = host_unit(), request.node.dtype
         lanes, (outputs, inputs, size, _) = unit.lanes(dtype), op.weights.shape
         outputs //= op.groups
@@ -53,13 +53,11 @@ class WinogradPacker(Packer):
             "plane_pitch": pitch,
         }
         shape = (size, tiles, vectors, int(inputs % lanes + outputs % lanes > 0))
-        return [
-            Packed(
-                request.variant("winograd", "channels", shape),
-                fields,
-                products + op.side**2 * pitch,
-            )
-        ]
+        return Packed(
+            request.variant("winograd", "channels", shape),
+            fields,
+            products + op.side**2 * pitch,
+        )
 
 
 def _transformed(weights: Array) -> Array:

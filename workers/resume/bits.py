@@ -1,0 +1,26 @@
+"""Which results have changed their bits. Parts from either side of a change would leave seams."""
+
+from haloband.planner.boxes import BoxSum
+from haloband.planner.graph import Node, ordered
+from haloband.planner.kernels import drifts
+from haloband.planner.layers.winograd import Winograd
+from haloband.planner.ops import Conv, Stencil
+from haloband.planner.recipe import Recipe
+from haloband.workers.cpu.packing.conv import is_deep
+from haloband.workers.resume.key import digest
+
+
+def parts_key(key: str, recipe: Recipe) -> str:
+    """The key of a job's resume record, given the job's own."""
+    nodes = ordered(recipe.output)
+    planar = not recipe.device.gpu and not any(isinstance(node.op, Winograd) for node in nodes)
+    return digest([key, "0.2.0"]) if any(_changed(node, planar) for node in nodes) else key
+
+
+def _changed(node: Node, planar: bool) -> bool:
+    op = node.op
+    if planar and isinstance(op, Conv) and is_deep(op):
+        return True
+    if isinstance(op, Conv) or (isinstance(op, Stencil) and not op.skips_zeros):
+        return drifts(op.weights)
+    return isinstance(op, BoxSum) or (not node.inputs and 1 in node.size)
