@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Many tests wait for other processes, so three at a time suit two cores.
+PARALLEL ?= -n 3 --dist worksteal
 
 .PHONY: demo test test-avx2 test-gpu test-interpreted test-large browser soak faults lint wheel bench bench-gpu clean
 
@@ -10,11 +12,11 @@ demo: .venv/.base
 	@echo "Look at demo/picture.png and demo/edges.png."
 
 test: .venv/.test
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 # The leaves' tests again, on the narrower code of an AVX-512 machine.
 test-avx2: .venv/.test
-	HALOBAND_VECTOR_UNIT=avx2 $(BIN)/pytest tests/workers/cpu tests/workers/leaves tests/networks
+	HALOBAND_VECTOR_UNIT=avx2 $(BIN)/pytest $(PARALLEL) tests/workers/cpu tests/workers/leaves tests/networks
 
 # The same tests on a GPU, and those of its own.
 test-gpu: .venv/.test .venv/.gpu
