@@ -31,6 +31,8 @@ from haloband.workers.resume.key import job_key
 from haloband.workers.threads import Threads
 
 OnStrip = Callable[[Strip, float], None]
+BRIEF = 0.02
+"""Predicted seconds."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +62,10 @@ class Job:
         """
         started = time.perf_counter()
         source, plan, target = self.passes[0]
+        is_brief = self._is_brief()
+        gauge = Gauge(watches=not is_brief)
+        if is_brief:
+            on_strip = _after(gauge.look, on_strip)
         ledgers = [
             Ledger(each.plan, each.target, on_strip and self._share(number, on_strip), cancel)
             for number, each in enumerate(self.passes)
@@ -72,9 +78,10 @@ class Job:
             return report_of(ledgers, started, gauge, target.request.format, source.name)
 
         key = parts_key(self.key(), plan.recipe)
-        with Attempt(self.origin, [each.target for each in self.passes], key) as attempt:
+        targets = [each.target for each in self.passes]
+        with Attempt(self.origin, targets, key, is_brief=is_brief) as attempt:
             try:
-                with Gauge() as gauge:
+                with gauge:
                     for level, ledger in enumerate(ledgers):
                         ledger.grows = not target.request.options.workers
                         ledger.journal = attempt.journal(level, ledger.plan)
@@ -87,6 +94,12 @@ class Job:
                     "the job ran out of memory: set a lower memory or workers"
                 ) from error
         return report()
+
+    def _is_brief(self) -> bool:
+        """One short strip, which is not worth the threads that watch memory and keep the record."""
+        plan = self.passes[0].plan
+        is_single = len(self.passes) == len(plan.phases) == plan.bands == 1
+        return is_single and plan.seconds < BRIEF and len(plan.strips(plan.phases[0], 0)) == 1
 
     def _share(self, number: int, on_strip: OnStrip) -> OnStrip:
         """`on_strip` for one pass, whose progress is a part of the job's."""
@@ -120,6 +133,15 @@ def report_of(
         vector_unit=host_unit().name,
         device="cuda" if plan.recipe.device.gpu else "cpu",
     )
+
+
+def _after(first: Callable[[], None], on_strip: OnStrip | None) -> OnStrip:
+    def both(strip: Strip, done: float) -> None:
+        first()
+        if on_strip:
+            on_strip(strip, done)
+
+    return both
 
 
 def prepare(

@@ -82,6 +82,13 @@ def test_a_plan_reads_no_pixels(tmp_path):
     assert plan.peak_memory < 128 << 20
 
 
+def test_a_job_of_one_short_strip_starts_no_thread(source, tmp_path):
+    before, seen = set(threading.enumerate()), set()
+    options = {"workers": 1, "progress": lambda _: seen.update(threading.enumerate())}
+    hb.run(source, tmp_path / "out.npy", BLUR, **options)
+    assert threading.current_thread() in seen <= before
+
+
 def test_jobs_run_side_by_side(source, tmp_path):
     targets = [tmp_path / f"{number}.tif" for number in range(6)]
     threads = [threading.Thread(target=hb.run, args=(source, path, BLUR)) for path in targets]

@@ -35,8 +35,11 @@ MARK = "attempt"
 class Attempt:
     """Inside the `with` block, this job alone may write the target."""
 
-    def __init__(self, source: Place, targets: Sequence[FileTarget], key: str) -> None:
-        """`targets` are those of the result and of its overviews."""
+    def __init__(
+        self, source: Place, targets: Sequence[FileTarget], key: str, *, is_brief: bool
+    ) -> None:
+        """`targets` are those of the result and of its overviews. A brief job is one strip."""
+        self._is_brief = is_brief
         self._source, self._targets, self._key = source, targets, key
         self._staging = staging = targets[0].staging
         self._is_local = isinstance(staging.folder, LocalPlace)
@@ -65,7 +68,9 @@ class Attempt:
             groundwork = [] if self._entries else self._begin()
             self._replay()
             log = log if self._entries else self._log()
-            self._recorder = Recorder(log, groundwork, is_draft=self._targets[0].is_draft)
+            self._recorder = Recorder(
+                log, groundwork, is_draft=self._targets[0].is_draft, is_brief=self._is_brief
+            )
         except BaseException:
             with self._stack, suppress(HalobandError):
                 if not self._entries:

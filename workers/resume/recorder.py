@@ -21,8 +21,8 @@ DRAFT_INTERVAL = 2.0
 class Recorder:
     """Syncs on its own thread, so that no worker waits for the disk."""
 
-    def __init__(self, log: Log, groundwork: list[Path], *, is_draft: bool) -> None:
-        """`groundwork` is what the first strips were written into."""
+    def __init__(self, log: Log, groundwork: list[Path], *, is_draft: bool, is_brief: bool) -> None:
+        """`groundwork` is what strips are written into. A brief job records only when stopped."""
         self._log, self._groundwork, self._is_draft = log, groundwork, is_draft
         self.added = self.recorded = self._synced = 0
         self._unsynced: deque[Any] = deque()
@@ -33,7 +33,8 @@ class Recorder:
         self._syncing, self._appending = threading.Lock(), threading.Lock()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._keep, name="haloband-record", daemon=True)
-        self._thread.start()
+        if not is_brief:
+            self._thread.start()
 
     def add(self, entry: Any) -> None:
         # Actors sync before they report.
@@ -59,7 +60,8 @@ class Recorder:
     def stop(self, *, keep: bool) -> None:
         """With `keep`, every entry is recorded first."""
         self._stop.set()
-        self._thread.join()
+        if self._thread.is_alive():
+            self._thread.join()
         if keep:
             self._commit()
         self._log.close()
