@@ -21,7 +21,8 @@ from typing import Any, NoReturn
 from filelock import FileLock
 
 from haloband.planner.devices import Device
-from haloband.planner.errors import CancelledError, HalobandError, JobError
+from haloband.planner.errors import CancelledError, HalobandError, JobError, RefusedError
+from haloband.planner.options import Options
 from haloband.service import publishing, results
 from haloband.service.admission import admit
 from haloband.service.progress import Tracker
@@ -34,6 +35,7 @@ from haloband.workers import runner
 from haloband.workers.cluster import session
 from haloband.workers.cluster.executor import Cluster
 from haloband.workers.cores import usable_cores
+from haloband.workers.executor import Executor
 from haloband.workers.formats.faults import explained
 from haloband.workers.formats.places import sync
 from haloband.workers.report import Report
@@ -152,7 +154,13 @@ class Driver:
                     return report
             with explained(JobError, "store", "result"):
                 folder.mkdir(exist_ok=True)
-            job = self._placed(admit(request, references, self._cluster, folder), orders)
+            job = self._placed(
+                # Each plan counts the request's files anew.
+                lambda executor: admit(request, replace(references), executor, folder),
+                request.options,
+                record.seconds,
+                orders,
+            )
             staging = job.passes[0].target.staging
             if request.target:
                 say("staging", folder=str(staging.folder))
@@ -169,19 +177,31 @@ class Driver:
                     self._keep(job_id, request.suffix, orders)
             return report
 
-    def _placed(self, job: runner.Job, orders: Orders) -> runner.Job:
-        """A tiny job runs here, and so does a short one if the actors have a long one."""
-        plan, options = job.plan, job.passes[0].target.request.options
-        if plan.recipe.device.gpu:
+    def _placed(
+        self,
+        plan_on: Callable[[Executor], runner.Job],
+        options: Options,
+        seconds: float,
+        orders: Orders,
+    ) -> runner.Job:
+        """A tiny job runs here, and so does a short one if the actors have a long one.
+
+        `seconds` is what it was predicted to take on the actors.
+        """
+        if options.device != "cpu":
             # It has actors of its own, and this node may have no GPU.
-            return job
-        work = plan.seconds * plan.workers
+            return plan_on(self._cluster)
         longest = max(each.seconds for each in self._orders.copy().values())
-        is_tiny = work <= TINY_WORK and not (options.workers or options.bands)
-        if is_tiny or (work <= SHORT_WORK and longest > max(LONG_SECONDS, plan.seconds)):
-            return replace(job, executor=Threads())
-        orders.seconds = plan.seconds
-        return job
+        may_be_tiny = seconds <= LONG_SECONDS and not (options.workers or options.bands)
+        would_wait = seconds <= SHORT_WORK and longest > max(LONG_SECONDS, seconds)
+        if may_be_tiny or would_wait:
+            # A refusal that holds for the actors too comes again below.
+            with contextlib.suppress(RefusedError):
+                job = plan_on(Threads())
+                if job.plan.seconds * job.plan.workers <= (SHORT_WORK if would_wait else TINY_WORK):
+                    return job
+        orders.seconds = seconds
+        return plan_on(self._cluster)
 
     def _keep(self, job_id: str, suffix: str, orders: Orders) -> None:
         """Leaves a stored result as one file that would survive a power cut."""
