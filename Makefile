@@ -24,7 +24,7 @@ test-gpu: .venv/.test .venv/.gpu
 
 # The GPU's leaves with no GPU: small cases under Triton's interpreter, and compiled but not run.
 test-interpreted: .venv/.test .venv/.gpu
-	TRITON_INTERPRET=1 $(BIN)/pytest --device cuda tests/workers/gpu
+	TRITON_INTERPRET=1 $(BIN)/pytest $(PARALLEL) --device cuda tests/workers/gpu
 
 test-large: .venv/.test
 	HALOBAND_TEST_LARGE=1 $(BIN)/pytest tests/workers/formats/test_large.py

@@ -16,7 +16,7 @@ def histograms(samples: torch.Tensor, prefixes: Array, settled: int) -> Array:
         holes = values != values
         bits = values[~holes].view(getattr(torch, f"int{width}"))
         keys = bits ^ ((bits >> (width - 1)) | -(1 << width - 1))
-        counts[plane][0, -1] = int(holes.sum())
+        counts[plane][0, -1] = 0 if settled else int(holes.sum())
         for prefix in set(sought):
             chosen = keys
             if settled:

@@ -3,13 +3,10 @@
 import functools
 import hashlib
 import linecache
-import threading
-import warnings
 from collections.abc import Sequence
 from subprocess import CalledProcessError
 from typing import Any
 
-import numpy as np
 import triton
 import triton.language as tl
 from triton.compiler import ASTSource
@@ -19,7 +16,8 @@ from haloband.workers.gpu.card import Card
 from haloband.workers.gpu.leaves.code import Address, Call, Source
 from haloband.workers.gpu.runtime import INTERPRETED
 
-_interpreting = threading.Lock()
+if INTERPRETED:
+    from haloband.workers.gpu.interpreter import interpret
 
 
 def function(source: Source) -> Any:
@@ -82,8 +80,7 @@ class Launcher:
         for number, slot, offset in self._moving:
             arguments[number] = slots[slot] + offset
         launch = self._kernel[self._call.programs * times, 1, 1]
-        if not INTERPRETED:
+        if INTERPRETED:
+            interpret(launch, arguments)
+        else:
             launch(*arguments, stream=stream)
-            return
-        with _interpreting, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            launch(*arguments)

@@ -2,8 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 
 import haloband as hb
+from haloband.workers.gpu.card import card_of
+from haloband.workers.gpu.histogram import histograms
+from haloband.workers.statistics.base import tallied
 from tests import models, reference
 from tests.networks import test_graphs as graphs
 from tests.reference import assert_accurate, assert_same_bits
@@ -149,3 +153,15 @@ def test_padding_before_a_shuffle(tmp_path):
     shuffled = net.DepthToSpace(net.Mul("x", noise(4, 1, 1)), blocksize=2)
     model = net.model(net.Pad(shuffled, [0, 0, 1, 1] * 2))
     assert_accurate(models.pipeline(model, tmp_path)(x, axes="NCYX"), models.oracle(model, x))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("prefixes", [[0], [0xBFF0, 0xBF80, 0xBF80, 0x4010]])
+def test_digits_are_counted_as_on_the_cpu(prefixes, dtype):
+    samples, settled = noise(2, 3, 40, 50).astype(dtype), 16 * (len(prefixes) > 1)
+    samples[0, 1, :2] = np.nan
+    sought = np.tile(prefixes, (2, 3, 1))
+    expected = tallied("histogram", samples, (len(prefixes), 65537), sought.ctypes.data, settled)
+    assert expected.any()
+    counted = histograms(torch.from_numpy(samples).to(card_of().device), sought, settled)
+    assert_same_bits(counted, expected)

@@ -2,7 +2,7 @@
 
 A sample's key is its bits, changed to sort as the numbers do. Each plane has four `prefixes` of
 `settled` bits, or one of none. For the first of them that a key starts with, its next digit is
-counted. Each prefix has a tally for every digit and one more, where the first counts NaN.
+counted. Each prefix has a tally for every digit and one more, where a first pass counts NaN.
 """
 
 import numpy as np
