@@ -6,10 +6,12 @@ import struct
 import zlib
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import IO, ClassVar, cast
+from functools import partial
+from typing import IO, ClassVar
 
 import imagecodecs
 import numpy as np
+from isal import isal_zlib
 from PIL import PngImagePlugin
 
 from haloband.planner.image import Array
@@ -22,6 +24,8 @@ from haloband.workers.formats.stored import Index, Stored
 from haloband.workers.formats.target import Request
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
+ZLIB_START, LAST_BLOCK = b"\x78\x01", b"\x03\x00"
+"""A stream's header, and an empty block that ends it."""
 DEPTH = 24
 """Where the bit depth and the colour type are."""
 MINUS_ROW_ABOVE = 2
@@ -97,10 +101,10 @@ class PngTarget(PhotoTarget):
         super().__init__(request, [("gray", 1), ("gray", 2), ("rgb", 3), ("rgb", 4)])
         request.require_dtype(["uint8", "uint16", *["bool"] * (request.image.channels == 1)])
         codec, level = request.codec({"deflate": range(1, 10), "none": range(0)})
-        self._level = 0 if codec == "none" else level or 1
-        # The filtered rows, and as much again for what they deflate to.
-        resident = 2 * request.image.height * (self.row_bytes + 1) + 8 * BLOCK_BYTES
-        self.storage = replace(self.storage, resident=resident + resident // 50)
+        self._level = 0 if codec == "none" else level
+        self._rows = max(BLOCK_BYTES // self.row_bytes, 1)
+        block = (min(self._rows, request.image.height) + 1) * self.row_bytes
+        self.storage = replace(self.storage, resident=10 * block)
 
     def encode(self, pixels: Array) -> Array:
         """PNG's colours are never premultiplied, and with alpha it has no transparent value."""
@@ -117,27 +121,31 @@ class PngTarget(PhotoTarget):
         return pixels
 
     def save(self, draft: Stored, file: IO[bytes]) -> None:
-        """libpng tries five filters on each row and deflates slowly, for a file no smaller."""
+        """Each block of rows is deflated alone, and ends on a byte so that the next can follow."""
         image = self.request.image
         depth = 1 if image.dtype == bool else 8 * image.dtype.itemsize
-        lines = np.empty((image.height, 1 + -(-image.width * image.channels * depth // 8)), "u1")
-        lines[:, 0] = MINUS_ROW_ABOVE
-
-        def fill(index: Index) -> None:
-            top, bottom = index[0].start, index[0].stop
-            rows = _packed(draft.read((slice(max(top - 1, 0), bottom), *index[1:])))
-            np.subtract(rows[1:], rows[:-1], out=lines[top or 1 : bottom, 1:])
-            if not top:
-                lines[0, 1:] = rows[0]
-
-        list(self.encoded(fill, max(BLOCK_BYTES // self.row_bytes, 1)))
-        data = memoryview(imagecodecs.deflate_encode(cast(bytes, lines), level=self._level))
         kind = next(kind for kind, count in CHANNELS.items() if count == image.channels)
         header = struct.pack(">IIBB3x", image.width, image.height, depth, kind)
-        pieces = ((b"IDAT", data[at : at + BLOCK_BYTES]) for at in range(0, len(data), BLOCK_BYTES))
         file.write(SIGNATURE)
-        for name, content in ((b"IHDR", header), *self._chunks().items(), *pieces, (b"IEND", b"")):
-            PngImagePlugin.putchunk(file, name, bytes(content))
+        for name, content in ((b"IHDR", header), *self._chunks().items()):
+            PngImagePlugin.putchunk(file, name, content)
+        start, checksum = ZLIB_START, zlib.adler32(b"")
+        for lines, deflated in self.encoded(partial(self._deflated, draft), self._rows):
+            PngImagePlugin.putchunk(file, b"IDAT", start, deflated)
+            start, checksum = b"", isal_zlib.adler32(lines.data, checksum)
+        PngImagePlugin.putchunk(file, b"IDAT", LAST_BLOCK, checksum.to_bytes(4))
+        PngImagePlugin.putchunk(file, b"IEND")
+
+    def _deflated(self, draft: Stored, index: Index) -> tuple[Array, bytes]:
+        """Filtered rows, and their bytes. libpng tries five filters, for a file no smaller."""
+        top, bottom = index[0].start, index[0].stop
+        rows = _packed(draft.read((slice(max(top - 1, 0), bottom), *index[1:])))
+        lines = np.empty((bottom - top, 1 + rows.shape[1]), np.uint8)
+        lines[:, 0], lines[0, 1:] = MINUS_ROW_ABOVE, rows[0]
+        np.subtract(rows[1:], rows[:-1], out=lines[0 if top else 1 :, 1:])
+        library, level = (isal_zlib, 1) if self._level is None else (zlib, self._level)
+        deflater = library.compressobj(level, wbits=-zlib.MAX_WBITS)
+        return lines, deflater.compress(lines.data) + deflater.flush(zlib.Z_FULL_FLUSH)
 
     def _chunks(self) -> dict[bytes, bytes]:
         image, meaning, chunks = self.request.image, self.request.meaning, {}

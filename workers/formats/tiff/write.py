@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from isal import isal_zlib
 from tifffile import COMPRESSION, TIFF, TiffFile
 
 from haloband.planner.image import Array, Box, Storage
@@ -43,6 +44,8 @@ _APPENDING = threading.Lock()
 def _compressor(layout: Layout) -> Callable[[Array], Any]:
     if layout.compression == COMPRESSION.NONE:
         return as_bytes
+    if layout.compression == COMPRESSION.ADOBE_DEFLATE and not layout.level:
+        return partial(isal_zlib.compress, level=FASTEST)
     compress = TIFF.COMPRESSORS[layout.compression]
     if layout.compression == COMPRESSION.PACKBITS:
         return partial(compress, axis=-1)
