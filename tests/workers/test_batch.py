@@ -268,3 +268,11 @@ def test_jobs_that_would_meet_are_refused_before_any_runs(batch, tmp_path):
     assert "put the pattern in quotes" in batch("a.npy", "b.npy", "sobel")[1]
     assert "no file matches" in batch("*.tif", "out", "sobel")[1]
     assert support.names(tmp_path) == ["a.npy", "b.npy", "jobs.json"]
+
+
+def test_a_manifest_s_folders_are_made_and_one_that_cannot_be_fails_alone(batch):
+    (image,) = images("a.npy")
+    name = manifest(("a.npy", "out/new/a.tif", {}), ("a.npy", "a.npy/b.tif", {}), steps=STEPS)
+    status, outcome = batch(name)
+    assert (status, states(outcome)) == (1, ["succeeded", "failed"])
+    assert_same_bits(read("out/new/a.tif"), BLUR(image))

@@ -34,7 +34,6 @@ def batch(
     from haloband.cli.manifest import Batch
     from haloband.workers.batch import run_batch
     from haloband.workers.executors import executor_for
-    from haloband.workers.formats.faults import explained
 
     started = time.perf_counter()
     flags = {name: value for name, value in options.items() if value not in (None, False)}
@@ -47,9 +46,7 @@ def batch(
         listed = Batch.from_pattern(jobs, target, steps, parsed)
     else:
         raise RefusedError("give a manifest alone, or a pattern, a target and steps")
-    for folder in listed.folders:
-        with explained(RefusedError, "make", folder):
-            folder.mkdir(parents=True, exist_ok=True)
+    listed.make_folders()
     results: list[Result] = []
 
     def tell(result: "Result") -> None:

@@ -4,6 +4,7 @@ import glob
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -48,8 +49,6 @@ class Batch:
         self.treatments: list[Treatment] = []
         self.refused: list[Result] = []
         """Jobs that failed as they were read."""
-        self.folders: set[Path] = set()
-        """To be made for the targets."""
         self.workers: int | None = None
         """For the whole batch."""
 
@@ -96,10 +95,14 @@ class Batch:
             if origin.address not in results or origin.address == entry.target:
                 batch.names.append((source, made))
                 batch.entries.append(entry)
-                if "://" not in made:
-                    batch.folders.add(Path(entry.target).parent)
         batch._check_apart()
         return batch
+
+    def make_folders(self) -> None:
+        """For the targets. One that cannot be made fails its own jobs."""
+        for folder in {Path(e.target).parent for e in self.entries if "://" not in e.target}:
+            with suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
 
     def cluster(self) -> str | None:
         named = {treatment.options.cluster for treatment in self.treatments} - {None}
