@@ -29,6 +29,8 @@ IMAGE_START, IMAGE_END, ZLIB_START = b"\xff\xd8", b"\xff\xd9", b"\x78"
 FRAME, RESTART, SCAN, INTERVAL, JFIF, ICC = 0xC0, 0xD0, 0xDA, 0xDD, 0xE0, 0xE2
 SQUARE = 8
 """Pixels are coded in squares of this side."""
+LONGEST_INTERVAL = 65535
+"""Squares between restarts."""
 PROFILE_PART = 65519
 
 
@@ -84,7 +86,8 @@ class JpegTarget(PhotoTarget):
         request.require_dtype(["uint8", "bool"])
         codec, quality = request.codec({"jpeg": range(1, 101), "none": range(0)})
         self._quality = 100 if codec == "none" else quality or QUALITY
-        self._rows = SQUARE * max(BLOCK_BYTES // (SQUARE * self.row_bytes), 1)
+        most = LONGEST_INTERVAL // -(-request.image.width // SQUARE)
+        self._rows = SQUARE * min(max(BLOCK_BYTES // (SQUARE * self.row_bytes), 1), most)
         block = min(self._rows, request.image.height) * self.row_bytes
         self.storage = replace(self.storage, resident=8 * block)
 

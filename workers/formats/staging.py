@@ -71,7 +71,7 @@ class Staging:
 
     def check(self, size: int) -> None:
         """Refuses a target that may not be replaced, or cannot take `size` bytes."""
-        self._check_replaceable(RefusedError)
+        self.check_replaceable(RefusedError)
         if not isinstance(self.folder, LocalPlace):
             return
         parent, start = self.folder.path.parent, f"cannot write {str(self.target)!r}"
@@ -86,7 +86,7 @@ class Staging:
                 f"{describe_bytes(free)} free"
             )
 
-    def _check_replaceable(self, fault: type[Exception]) -> None:
+    def check_replaceable(self, fault: type[Exception]) -> None:
         target, name = self.target, repr(str(self.target))
         if not target.exists():
             return
@@ -105,7 +105,7 @@ class Staging:
 
     def publish(self) -> None:
         self.recover()
-        self._check_replaceable(JobError)
+        self.check_replaceable(JobError)
         target, result, replaces = self.target, self.result, self.target.exists()
         if replaces and isinstance(target, LocalPlace) and target.is_file() == result.is_file():
             shutil.copymode(target.path, self.path())

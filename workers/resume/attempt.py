@@ -57,6 +57,7 @@ class Attempt:
             if self._fence:
                 await_writers(self._fence, staging.target)
             staging.recover()
+            staging.check_replaceable(RefusedError)
             self._token = (staging.folder / MARK).contents()
             log = self._log()
             self._entries = log.read() if self._token else []

@@ -497,3 +497,10 @@ def test_strips_take_whole_chunks_of_frames(tmp_path):
 def test_layouts_that_cannot_be_decoded_are_refused(dtype, layout, cause, tmp_path):
     with pytest.raises(hb.RefusedError, match=cause):
         hb.plan(write_geotiff(tmp_path / "in.tif", noise((1, 9, 9), dtype), **layout), COPY)
+
+
+def test_a_jpeg_one_pixel_wide(tmp_path):
+    np.save(tmp_path / "in.npy", np.full((50, 1), 7, np.uint8))
+    hb.run(tmp_path / "in.npy", tmp_path / "out.jpg", ["box:size=1"])
+    with Image.open(tmp_path / "out.jpg") as made:
+        assert np.asarray(made).tolist() == [[7]] * 50

@@ -291,7 +291,10 @@ def test_a_failed_swap_puts_the_old_store_back(source, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("moves", [1, 2, 3])
-def test_a_kill_while_a_store_is_replaced_is_put_right_by_the_next_job(moves, source, tmp_path):
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_a_kill_while_a_store_is_replaced_is_put_right_by_the_next_job(
+    moves, is_refused, source, tmp_path
+):
     """The old store is moved aside, the new one in, and the old one away to be removed."""
     store = tmp_path / "out.zarr"
     hb.run(source, store, COPY)
@@ -308,6 +311,9 @@ hb.run("in.npy", "out.zarr", ["scale:factor=0"], overwrite=True)
     def fail(_):
         raise hb.JobError("stopped")
 
+    if is_refused:
+        with pytest.raises(hb.RefusedError, match="exists"):
+            hb.run(source, store, BLUR, progress=fail)
     with pytest.raises(hb.JobError, match="stopped"):
         hb.run(source, store, BLUR, overwrite=True, progress=fail)
     assert names_in(tmp_path) == ["in.npy", "out.zarr"]
