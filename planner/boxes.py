@@ -16,7 +16,7 @@ STORE = 2
 
 @dataclass(frozen=True, eq=False)
 class BoxSum(Window):
-    """The sum of each window, at a cost that barely grows with it. Weights give only its shape.
+    """A sum whose weights are all equal, at a cost that barely grows with the window.
 
     Down a column, a window is the end of one run of rows plus the start of the next, with runs on a
     grid anchored to the image: the method of van Herk, Gil and Werman. Along a row, it is a sum of

@@ -10,6 +10,8 @@ from haloband.planner.stages import Stage
 
 MULTIPLY_ADDS = 55e9
 """Float32 multiply-adds a second on one core."""
+ROW = 15e-9
+"""Seconds for a leaf to begin and end a row, which is most of the time on a narrow image."""
 SPILL_RATE = 0.5e9
 """Bytes a second that one core writes to disk and reads back."""
 HANDOVER = 60e-6
@@ -50,7 +52,11 @@ def stage_seconds(stage: Stage, rows: int, columns: int) -> float:
         * stage.extent(node, COLUMNS, width)
         for node in stage.nodes
     )
-    return blocks * work / 4 / MULTIPLY_ADDS
+    lines = sum(
+        stage.extent(node, ROWS, rows) * (1 if stage.interleaves(node) else node.channels)
+        for node in stage.computed
+    )
+    return blocks * (work / 4 / MULTIPLY_ADDS + lines * ROW)
 
 
 def _gpu_seconds(node: Node, *, half: bool) -> float:

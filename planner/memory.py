@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from haloband.planner.gpu.memory import RING_BYTES, crossing_bytes, packing_bytes
 from haloband.planner.graph import Node, Spread, unspread
 from haloband.planner.image import Image, Storage
+from haloband.planner.ops import Pad
 from haloband.planner.ranges import COLUMNS, ROWS, ceil_to
 from haloband.planner.recipe import Recipe
 from haloband.planner.stages import Stage
@@ -18,15 +19,15 @@ ROW_SLACK = 96
 def leaf_bytes(stage: Stage, columns: int) -> int:
     """Rings, scratch and packed weights. A change of layout may double a ring."""
     width = min(columns, stage.block)
-    rings = sum(
-        size * (stage.extent(node, COLUMNS, width) + ROW_SLACK)
-        for node, size in stage.rings.items()
-    )
+    extents = {node: stage.extent(node, COLUMNS, width) for node in stage.nodes}
+    for node in reversed(stage.computed):
+        if isinstance(node.op, Pad):
+            # Padding lies in the margins of its input's ring.
+            extents[node.inputs[0]] = max(extents[node.inputs[0]], extents[node])
+    rings = sum(size * (extents[node] + ROW_SLACK) for node, size in stage.rings.items())
     scratch = sum(node.op.scratch(node.dtype.itemsize) for node in stage.computed)
     rows = (
-        node.op.scratch_rows()
-        * stage.pixel_bytes(node)
-        * (stage.extent(node.inputs[0], COLUMNS, width) + ROW_SLACK)
+        node.op.scratch_rows() * stage.pixel_bytes(node) * (extents[node.inputs[0]] + ROW_SLACK)
         for node in stage.computed
     )
     return 2 * rings + scratch + max(rows, default=0)

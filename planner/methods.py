@@ -3,6 +3,7 @@
 The choice rests on the kernel and the whole image alone, so banding cannot change the bits.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, reduce
@@ -60,7 +61,7 @@ class Method:
 def choose(kernel: Kernel, size: Pair, itemsize: int, device: Device, *, holes: bool) -> Method:
     """The fastest method for a result of `size`."""
     if kernel.is_flat and not device.gpu and max(kernel.shape) != 2:
-        return _box(kernel.shape).then(_scaling(kernel.weight(0, 0)))
+        return _box(kernel.shape, kernel.weight(0, 0))
     if len(kernel.factors) == 2:
         methods = [_two_passes(kernel, size, device)]
         if max(kernel.shape) <= 7:
@@ -93,8 +94,8 @@ def _two_passes(kernel: Kernel, size: Pair, device: Device) -> Method:
     # A GPU's thread can keep the rows that it has summed, but not see its neighbours' columns.
     first, second = reversed(kernel.factors) if device.gpu else kernel.factors
     if (first == first[0, 0]).all() and first[0, 0]:
-        # Sums of whole numbers stay exact for longest if the scale comes last.
-        first, second = np.ones_like(first), second * first[0, 0]
+        power, rest = _parted(first[0, 0])
+        first, second = np.full_like(first, power), second * rest
     return _one_pass(first, size, device).then(_one_pass(second, size, device))
 
 
@@ -114,10 +115,21 @@ def _candidates(matrix: Array, size: Pair, device: Device) -> Iterator[Method]:
             return
     if flat_line:
         axis: Axis = 1 if matrix.shape[1] > 1 else 0
-        sums = _sums_of_sums(axis, matrix.size, 1) if device.gpu else _box(matrix.shape)
-        yield sums.then(_scaling(matrix[0, 0]))
+        if device.gpu:
+            yield _sums_of_sums(axis, matrix.size, 1).then(_scaling(matrix[0, 0]))
+        else:
+            yield _box(matrix.shape, matrix[0, 0])
     elif device.gpu or taps > (MOST_TAPS if is_line else 81):
         yield _fourier(matrix, size, device)
+
+
+def _parted(weight: float) -> tuple[float, float]:
+    """A power of two to weigh terms by, and the factor for their sum.
+
+    Sums of whole numbers then stay exact, and those of huge numbers finite.
+    """
+    fraction, exponent = math.frexp(weight)
+    return math.ldexp(0.5, exponent), 2 * fraction
 
 
 def _scaling(factor: float) -> Method:
@@ -130,12 +142,13 @@ def _along(axis: Axis, value: int, other: int) -> Pair:
     return (other, value) if axis else (value, other)
 
 
-def _box(shape: tuple[int, ...]) -> Method:
+def _box(shape: tuple[int, ...], weight: float) -> Method:
     if max(shape) == 1:
-        return Method(0, lambda node: node)
-    op = BoxSum(np.broadcast_to(1.0, (1, *shape)))
+        return _scaling(weight)
+    power, rest = _parted(weight)
+    op = BoxSum(np.broadcast_to(power, (1, *shape)))
     sliding = slide_widely if shape[0] > BOX_ROWS else slide
-    return Method(op.work() + PASS, lambda node: sliding(node, op))
+    return Method(op.work() + PASS, lambda node: sliding(node, op)).then(_scaling(rest))
 
 
 @lru_cache(1024)

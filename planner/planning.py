@@ -17,7 +17,7 @@ from haloband.planner.plan import Plan
 from haloband.planner.ranges import ROWS
 from haloband.planner.recipe import Recipe
 from haloband.planner.scaling import cluster_seconds
-from haloband.planner.shaping import TooLittleMemoryError, unit
+from haloband.planner.shaping import STRIP_BYTES, TooLittleMemoryError, unit
 
 KEPT_BYTES = 256 << 20
 """By default, what a worker holds of earlier stages' results before it spills them to disk."""
@@ -73,7 +73,9 @@ class Planner:
         self.computing = sum(stage_seconds(recipe, s, s.output.size) for s in self.fused)
         self.workers = self._useful_workers(reading + recipe.result.nbytes / self.target.rate)
         chunk, height = unit(self.fused[-1], self.target, ROWS), recipe.result.height
-        by_frames = image.frames >= 4 * self.workers and not options.cluster
+        # Cutting a small frame among actors would only give them halos to exchange.
+        small = not options.cluster or image.nbytes // image.frames < STRIP_BYTES
+        by_frames = small and image.frames >= 4 * self.workers
         bands = options.bands or (1 if by_frames else min(self.workers, math.ceil(height / chunk)))
         scale = scales(ordered(recipe.output), ROWS).get(recipe.output, Fraction(1))
         step, outside = max(chunk / scale, Fraction(1)), (top, image.height - bottom)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Generic, TypeVar
 
 from haloband.planner.bands import Strip
@@ -56,4 +56,7 @@ class Leases(Shares[Strip]):
         self, plan: Plan, phase: Phase, wanted: Callable[[Strip], bool] | None = None
     ) -> None:
         runs: list[Sequence[Strip]] = [plan.strips(phase, band) for band in range(plan.bands)]
+        if plan.stages[phase.stage].statistic and plan.recipe.source.frames > phase.strip[0]:
+            # Band by band, every frame's unfinished statistic would be held at once.
+            runs = [sorted(chain(*runs), key=lambda strip: strip.box.frames)]
         super().__init__([[*filter(wanted, run)] for run in runs] if wanted else runs, plan.workers)

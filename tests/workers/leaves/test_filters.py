@@ -271,3 +271,12 @@ def test_a_repeated_call_reads_and_fills_the_arrays_that_it_is_given():
             pipeline(image[view], out=out[:, 2:72], workers=2)
         expected = ndimage.gaussian_filter(images[:, *view].astype(float), 1, axes=(1, 2))
         assert_accurate(outs, np.pad(expected, [(0, 0), (0, 0), (2, 3)]))
+
+
+@pytest.mark.parametrize("size", [3, 9, (1, 30)])
+def test_a_box_of_huge_samples_is_finite(size):
+    image = np.ones((40, 60), np.float32)
+    image[10:12, 10:12] = np.finfo("f4").min
+    kernel = np.full(np.broadcast_to(size, 2), 1 / np.prod(np.broadcast_to(size, 2)))
+    expected = ndimage.correlate(image.astype(float), kernel)
+    np.testing.assert_allclose(hb.uniform_filter(image, size), expected, 1e-6)

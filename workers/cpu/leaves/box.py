@@ -2,7 +2,7 @@
 
 `variant.shape` is the window's rows, or 0 if they are summed in runs, and the terms of a result.
 `call.table` holds the rung and the offset of each term, and then the radix and the gap of each of
-`call.count` rungs above the first. Offsets and gaps are in bytes.
+`call.count` rungs above the first. Offsets and gaps are in bytes. `call.weights` is the weight.
 
 The rows of scratch are the rungs, two for the start of a run, and one for each end of a run.
 """
@@ -26,7 +26,7 @@ def build(unit: Unit, variant: Variant) -> Leaf:
     def prepare(call: Call, channel: Scalar, y: Scalar, top: Scalar) -> None:
         rows = Rows(call, channel)
         if variant.shape[0]:
-            rows.read(y, variant.shape[0], lambda at, sums: call.emit.store(rows.row(0) + at, sums))
+            rows.add(y, variant.shape[0], None, rows.storing(rows.row(0)))
         else:
             rows.in_runs(y, top)
         rows.climb()
@@ -47,16 +47,25 @@ class Rows:
         """Bytes along a row of scratch."""
         return (x - self.left) * self.emit.dtype.itemsize
 
-    def read(self, y: Scalar, count: int, use: Callable[[Scalar, Vector], None]) -> None:
-        """Gives `use` each place, and the sum of `count` input rows there."""
+    def storing(self, row: Scalar) -> Callable[[Scalar, Vector], None]:
+        return lambda at, sums: self.emit.store(row + at, sums)
+
+    def add(
+        self, y: Scalar, count: int, before: Scalar | None, use: Callable[[Scalar, Vector], None]
+    ) -> None:
+        """Gives `use` each place, and there the row `before` plus `count` weighted input rows."""
         emit, source = self.emit, self.call.views[1]
         lines = [source.row(y + line) for line in range(count)]
+        weight = emit.broadcast(self.call.weights)
 
         def body(x: Scalar, vectors: int, mask: Vector | None) -> None:
             for lanes in range(0, vectors * emit.lanes, emit.lanes):
                 offset = source.offset(x + lanes, self.channel)
-                samples = (source.load(line + offset, mask) for line in lines)
-                use(self.place(x + lanes), reduce(operator.add, samples))
+                at = self.place(x + lanes)
+                total = emit.load(before + at) if before else emit.constant(-0.0)
+                for line in lines:
+                    total = source.load(line + offset, mask).fma(weight, total)
+                use(at, total)
 
         cover(emit, self.left, self.right, 2, body)
 
@@ -78,19 +87,15 @@ class Rows:
                 ending = early < 0
                 target = self.row(first + end).where(ending, start(early))
                 earlier = self.row(first + end + 1).where(ending, start(early - 1))
-                self.read(
-                    run + end.where(ending, height - 1 + early),
-                    1,
-                    lambda at, samples: emit.store(target + at, emit.load(earlier + at) + samples),
-                )
+                line = run + end.where(ending, height - 1 + early)
+                self.add(line, 1, earlier, self.storing(target))
         before, after, ends = start(place - 1), start(place), self.row(first + place)
 
-        def join(at: Scalar, samples: Vector) -> None:
-            begun = emit.load(before + at) + samples
+        def join(at: Scalar, begun: Vector) -> None:
             emit.store(after + at, begun)
             emit.store(self.row(0) + at, emit.load(ends + at) + begun)
 
-        self.read(y + height - 1, 1, join)
+        self.add(y + height - 1, 1, before, join)
 
     def climb(self) -> None:
         call, emit, width = self.call, self.emit, self.emit.unit.width

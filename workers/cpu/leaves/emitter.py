@@ -95,14 +95,19 @@ class Emitter:
         with self.builder.if_then(condition.value, likely):
             yield
 
-    def call(self, body: Callable[..., None], *arguments: Scalar) -> None:
-        """Calls `body(emit, *arguments)`, which is emitted once however often it is called."""
+    def call(self, body: Callable[..., None], *arguments: Scalar, inline: bool = False) -> None:
+        """Calls `body(emit, *arguments)`, which is emitted once however often it is called.
+
+        `inline` suits a body that takes few cycles. It is optimised again in each caller.
+        """
         module, name = self.builder.module, f"tile_{id(body)}"
         if name not in module.globals:
             function = ir.Function(
                 module, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)), name
             )
             function.linkage = "internal"
+            if not inline:
+                function.attributes.add("noinline")
             emit = Emitter(ir.IRBuilder(function.append_basic_block()), self.unit, self.dtype.str)
             body(emit, *(Scalar(emit.builder, value) for value in function.args))
             emit._return()
@@ -223,13 +228,13 @@ class Record:
         return self.emit.read(self.field(name), fixed=self._fixed)
 
 
-def tile(unit: Unit, dtype: str, body: Callable[..., None]) -> Any:
+def tile(unit: Unit, dtype: str, body: Callable[..., None], *, inline: bool = True) -> Any:
     """`body(emit, *integers)` as a Numba intrinsic of those integers."""
     count = len(inspect.signature(body).parameters) - 1
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         values = (Scalar(builder, v) for v in cgutils.unpack_tuple(builder, arguments[0], count))
-        Emitter(builder, unit, dtype).call(body, *values)
+        Emitter(builder, unit, dtype).call(body, *values, inline=inline)
         return context.get_dummy_value()
 
     def declare(_: Any, *arguments: Any) -> Any:

@@ -46,7 +46,7 @@ def build(unit: Unit, variant: Variant) -> Leaf:
         pair.correlate()
         pair.store(top, bottom)
 
-    pair = tile(unit, variant.dtype, pair_tile)
+    pair = tile(unit, variant.dtype, pair_tile, inline=False)
 
     def leaf(at: int, arena: int, top: int, bottom: int) -> None:
         call = call_at(at)

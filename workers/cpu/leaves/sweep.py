@@ -140,7 +140,7 @@ def sweep(
                     wide(first._replace(x=x, vectors=1))
         emit.call(ragged, at, arena, c, y, end, whole if sliding else middle, right)
 
-    row_of_tiles = tile(unit, variant.dtype, run)
+    row_of_tiles = tile(unit, variant.dtype, run, inline=False)
 
     def leaf(at: int, arena: int, top: int, bottom: int) -> None:
         for channel in range(1 if flat else call_at(at).channels):

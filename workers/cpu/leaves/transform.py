@@ -166,7 +166,7 @@ def _correlate(emit: Emitter, work: Scalar, at: Scalar, spectrum: Scalar) -> Non
 
 
 def build(unit: Unit, variant: Variant) -> Leaf:
-    correlate = tile(unit, variant.dtype, _correlate)
+    correlate = tile(unit, variant.dtype, _correlate, inline=False)
 
     def transform(work: int, layout: int, spectrum: int, _: int) -> None:
         correlate(work, layout, spectrum)

@@ -65,7 +65,8 @@ def build(unit: Unit, variant: Variant) -> Leaf:
         this.finish(top, bottom)
 
     transform, multiply, restore = (
-        tile(unit, variant.dtype, body) for body in (transform_tile, multiply_tiles, restore_tile)
+        tile(unit, variant.dtype, body, inline=False)
+        for body in (transform_tile, multiply_tiles, restore_tile)
     )
     least = variant.shape[1] // 2
 

@@ -29,8 +29,10 @@ class BoxPacker(Packer):
         rungs = [(radix, size * pixel) for radix, size in zip(radices, sizes, strict=False)]
         shape = (0 if op.in_runs else op.extent(0), len(terms))
         variant = request.variant("box", request.along_rows, shape)
-        table = np.array(terms + rungs, np.int64)
+        table, weight = np.array(terms + rungs, np.int64), op.weights[0, 0, :1].astype(node.dtype)
         variant = streaming(variant) if request.large else variant
         return Packed(
-            variant, {"table": table, "count": len(rungs)}, scratch_rows=op.scratch_rows()
+            variant,
+            {"table": table, "weights": weight, "count": len(rungs)},
+            scratch_rows=op.scratch_rows(),
         )
