@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOGS := build/bench
 # Many tests wait for other processes, so three at a time suit two cores.
 PARALLEL ?= -n 3 --dist worksteal
 
@@ -50,14 +51,14 @@ wheel: .venv/.lint
 	rm -rf build dist
 	$(BIN)/python -m build --wheel
 
+bench: SHELL := bash -o pipefail
 bench: .venv/.bench
-	$(BIN)/python -m benchmarks.filters
-	$(BIN)/python -m benchmarks.overheads
-	$(BIN)/python -m benchmarks.files
-	$(BIN)/python -m benchmarks.cluster
-	$(BIN)/python -m benchmarks.service
-	$(BIN)/python -m benchmarks.layers
-	$(BIN)/python -m benchmarks.networks $(MODELS)
+	mkdir -p $(LOGS)
+	for name in filters shapes layers overheads file_shapes files startup cluster service; do \
+		$(BIN)/python -m benchmarks.$$name | tee $(LOGS)/$$name || exit; done
+	$(BIN)/python -m benchmarks.networks $(MODELS) | tee $(LOGS)/networks
+	$(BIN)/python -m benchmarks.chart $(LOGS)/speed.png \
+		$(addprefix $(LOGS)/,filters shapes networks layers file_shapes)
 
 # Also needs the build of CuPy for the machine's CUDA.
 bench-gpu: .venv/.gpu
