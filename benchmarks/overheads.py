@@ -13,9 +13,15 @@ from astropy import convolution
 
 import haloband as hb
 from benchmarks import limits
-from benchmarks.harness import best_times, check_agree
+from benchmarks.harness import Work, best_times, check_agree
 
 RANDOM = np.random.default_rng(0)
+
+
+def warm_times(works: dict[str, Work]) -> dict[str, float]:
+    for work in works.values():
+        work()
+    return best_times(works)
 
 
 def beside_a_copy() -> None:
@@ -41,7 +47,7 @@ def holes() -> None:
     marked = np.nan_to_num(holed, nan=-9999)
     for sigma in (1, 3, 10):
         blur = partial(hb.gaussian_filter, sigma=sigma, out=out)
-        times = best_times(
+        times = warm_times(
             {
                 "plain": partial(blur, clean),
                 "no holes": partial(blur, clean, nodata=np.nan),
