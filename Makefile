@@ -12,10 +12,10 @@ demo: .venv/.base
 		--dtype uint8 --cluster local --workers 2 --bands 2 --overwrite
 	@echo "Look at demo/picture.png and demo/edges.png."
 
-# Bytecode spares the tests' many processes from each compiling the source.
+# The tests start many processes. None should compile the source again, or spin BLAS threads.
 test: .venv/.test
 	$(BIN)/python -m compileall -q src/haloband/*/ src/haloband/*.py
-	$(BIN)/pytest $(PARALLEL)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 
 # The leaves' tests again, on the narrower code of an AVX-512 machine.
 test-avx2: .venv/.test

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 import haloband as hb
@@ -15,6 +17,11 @@ def pytest_ignore_collect(collection_path, config):
     if collection_path.name == "gpu" and config.getoption("device") == "cpu":
         return True
     return None
+
+
+def pytest_collection_finish():
+    """Compiling makes much garbage, and each full collection would search every library."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
