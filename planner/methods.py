@@ -60,6 +60,7 @@ class Method:
 
 def choose(kernel: Kernel, size: Pair, itemsize: int, device: Device, *, holes: bool) -> Method:
     """The fastest method for a result of `size`."""
+    # Overviews are made with a 2x2 mean. As a stencil, it keeps the bits of their resume records.
     if kernel.is_flat and not device.gpu and max(kernel.shape) != 2:
         return _box(kernel.shape, kernel.weight(0, 0))
     if len(kernel.factors) == 2:
@@ -93,7 +94,7 @@ def _two_passes(kernel: Kernel, size: Pair, device: Device) -> Method:
         return _one_pass(kernel.dense(), size, device)
     # A GPU's thread can keep the rows that it has summed, but not see its neighbours' columns.
     first, second = reversed(kernel.factors) if device.gpu else kernel.factors
-    if (first == first[0, 0]).all() and first[0, 0]:
+    if Kernel((first,)).is_flat:
         power, rest = _parted(first[0, 0])
         first, second = np.full_like(first, power), second * rest
     return _one_pass(first, size, device).then(_one_pass(second, size, device))

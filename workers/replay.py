@@ -37,9 +37,9 @@ class Replay:
         band = Band(plan, source, target, counts=False, leaves=recorder)
         leases, self._shares = Leases(plan, plan.phases[0]), []
         for worker in range(plan.workers):
-            self._shares.append(recorder.launches)
             while leases.owned(worker) and (strip := leases.take(worker)):
                 band.run(strip)
+            self._shares.append(recorder.launches)
             recorder.launches = []
         self._origins = pixels.ctypes.data, out.ctypes.data
 

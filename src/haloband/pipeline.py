@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -30,7 +30,6 @@ from haloband.workers.recent import Recent
 from haloband.workers.replay import Replay, replays
 from haloband.workers.results import blank, require_apart
 
-T = TypeVar("T")
 Nodata = float | Literal["none"] | None
 
 

@@ -98,17 +98,22 @@ def sides_read(place: Place) -> SideFiles:
     return {}
 
 
+def suffix_of(place: Place) -> str | None:
+    """The longest ending of its name that some format has."""
+    return max(filter(place.name.lower().endswith, SUFFIXES), key=len, default=None)
+
+
 def target_format(place: Place, options: Options) -> str:
     """The format that `options` name, or else the one whose suffix is the longest match."""
     name = options.format and ALIASES.get(options.format, options.format)
     if name is None:
-        matches = list(filter(place.name.lower().endswith, SUFFIXES))
-        if not matches:
+        suffix = suffix_of(place)
+        if not suffix:
             raise RefusedError(
                 f"cannot tell a format from the name {place.name!r}: "
                 "end it in .tif, .zarr, .npy, .fits, .png or .jpg, or set format"
             )
-        name = SUFFIXES[max(matches, key=len)]
+        name = SUFFIXES[suffix]
     if name not in FORMATS:
         raise RefusedError(f"unknown format {name!r}: use one of {', '.join(FORMATS)}")
     for option in SHARDED:

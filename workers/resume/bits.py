@@ -1,7 +1,7 @@
 """Which results have changed their bits. Parts from either side of a change would leave seams."""
 
 from haloband.planner.boxes import BoxSum
-from haloband.planner.graph import Node, ordered
+from haloband.planner.graph import FLOAT64, Node, ordered
 from haloband.planner.kernels import drifts
 from haloband.planner.layers.winograd import Winograd
 from haloband.planner.ops import Conv, Stencil
@@ -22,5 +22,6 @@ def _changed(node: Node, planar: bool) -> bool:
     if planar and isinstance(op, Conv) and is_deep(op):
         return True
     if isinstance(op, Conv) or (isinstance(op, Stencil) and not op.skips_zeros):
-        return drifts(op.weights)
+        # Such sums are now made in float64, so other layers' weights need not be sorted.
+        return node.dtype == FLOAT64 and drifts(op.weights)
     return isinstance(op, BoxSum) or (not node.inputs and 1 in node.size)

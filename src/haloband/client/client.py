@@ -19,7 +19,7 @@ from haloband.planner.steps import StepLike, parse_steps
 from haloband.service.models import JobPage, JobStatus
 from haloband.service.results import usual_suffix
 from haloband.workers.formats.places import Location
-from haloband.workers.formats.table import SUFFIXES, target_format
+from haloband.workers.formats.table import suffix_of, target_format
 from haloband.workers.report import Report
 
 SHARES = {"upload": (0.0, 0.2), "job": (0.2, 0.8), "download": (0.8, 1.0)}
@@ -183,7 +183,7 @@ def _stored_like(target: Location, options: Options) -> dict[str, str]:
     """The fields of a job whose stored result is what `target` would hold."""
     place = staging_for(target, options.overwrite).target
     name = target_format(place, options)
-    suffix = max(filter(place.name.lower().endswith, SUFFIXES), key=len, default=None)
+    suffix = suffix_of(place)
     return {"format": name} | (
         {"suffix": suffix} if suffix and suffix != usual_suffix(name) else {}
     )
