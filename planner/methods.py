@@ -117,7 +117,8 @@ def _candidates(matrix: Array, size: Pair, device: Device) -> Iterator[Method]:
     if flat_line:
         axis: Axis = 1 if matrix.shape[1] > 1 else 0
         if device.gpu:
-            yield _sums_of_sums(axis, matrix.size, 1).then(_scaling(matrix[0, 0]))
+            power, rest = _parted(matrix[0, 0])
+            yield _sums_of_sums(axis, matrix.size, 1, power).then(_scaling(rest))
         else:
             yield _box(matrix.shape, matrix[0, 0])
     elif device.gpu or taps > (MOST_TAPS if is_line else 81):
@@ -153,16 +154,14 @@ def _box(shape: tuple[int, ...], weight: float) -> Method:
 
 
 @lru_cache(1024)
-def _sums_of_sums(axis: Axis, count: int, gap: int) -> Method:
+def _sums_of_sums(axis: Axis, count: int, gap: int, weight: float) -> Method:
     """A GPU's sum of `count` samples that lie `gap` apart, from short sums."""
+    if count == 1:
+        return Method(1, _scaling(weight).apply)
     if count <= GPU_SUM:
-        op = Stencil(np.ones((1, *_along(axis, count, 1))), (1, 1), _along(axis, gap, 1), True)
-        work = op.work() if gap == 1 else 1.5 * count
-        return (
-            Method(work + PASS, lambda node: slide(node, op))
-            if count > 1
-            else Method(1, lambda node: node)
-        )
+        weights = np.full((1, *_along(axis, count, 1)), weight)
+        op = Stencil(weights, (1, 1), _along(axis, gap, 1), True)
+        return Method((op.work() if gap == 1 else 1.5 * count) + PASS, lambda node: slide(node, op))
 
     def cropped(before: int, after: int) -> Method:
         edges = _along(axis, -before * gap, 0), _along(axis, -after * gap, 0)
@@ -170,10 +169,11 @@ def _sums_of_sums(axis: Axis, count: int, gap: int) -> Method:
 
     def in_groups(size: int) -> Method:
         groups, rest = divmod(count, size)
-        whole = _sums_of_sums(axis, size, gap).then(_sums_of_sums(axis, groups, gap * size))
+        whole = _sums_of_sums(axis, size, gap, weight)
+        whole = whole.then(_sums_of_sums(axis, groups, gap * size, 1.0))
         if not rest:
             return whole
-        last = cropped(count - rest, 0).then(_sums_of_sums(axis, rest, gap))
+        last = cropped(count - rest, 0).then(_sums_of_sums(axis, rest, gap, weight))
         return _sum(last, cropped(0, rest).then(whole))
 
     return min(map(in_groups, range(GPU_SUM // 2, GPU_SUM + 1)), key=_work)

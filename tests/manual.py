@@ -11,13 +11,10 @@ from unittest import mock
 import numpy as np
 import onnx
 import tifffile
-import zarr
-from astropy.io import fits
 from PIL import Image
 
 from haloband.cli import app
 from tests.models import Net
-from tests.workers.formats.helpers import noise
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
@@ -42,6 +39,11 @@ def segmenter():
 
 def make_inputs():
     """In the working folder."""
+    import zarr
+    from astropy.io import fits
+
+    from tests.workers.formats.helpers import noise
+
     image = noise((300, 280), "uint16")
     for folder in ("scans/day", "out"):
         Path(folder).mkdir(parents=True)

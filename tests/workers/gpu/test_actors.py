@@ -22,7 +22,6 @@ def test_two_actors_exchange_halos(steps, embedded, tmp_path):
 
 
 def test_by_default_a_gpu_has_one_actor(embedded):
-
     pipeline, x = (
         hb.Pipeline(models.chain(np.random.default_rng(0), 2, 16)),
         np.stack([IMAGE[:12]] * 16),

@@ -1,4 +1,4 @@
-"""What needs a real GPU: its arrays, its memory, its tuning and its Ray actors."""
+"""What needs a real GPU: its arrays, its memory and its tuning."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -54,6 +54,18 @@ def test_other_libraries_get_their_own_arrays_back():
     out = cupy.zeros((300, 50), np.uint8).T
     assert hb.correlate(cupy.asarray(image), kernel, out=out) is out
     assert_same_bits(out.get(), hb.correlate(image, kernel, dtype="uint8"))
+
+
+def test_jax_arrays(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax, image = pytest.importorskip("jax"), noise(50, 300)
+    there = jax.numpy.asarray(image)
+    result = hb.gaussian_filter(there, 1)
+    assert isinstance(result, jax.Array)
+    assert result.device == there.device
+    assert_same_bits(np.asarray(result), hb.gaussian_filter(image, 1))
+    with pytest.raises(hb.RefusedError, match="cannot be changed"):
+        hb.gaussian_filter(there, 1, out=there + 0)
 
 
 def test_a_modules_own_weights_and_layout():

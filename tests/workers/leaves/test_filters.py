@@ -273,7 +273,7 @@ def test_a_repeated_call_reads_and_fills_the_arrays_that_it_is_given():
         assert_accurate(outs, np.pad(expected, [(0, 0), (0, 0), (2, 3)]))
 
 
-@pytest.mark.parametrize("size", [3, 9, (1, 30)])
+@pytest.mark.parametrize("size", [3, 9, (1, 30), (1, 171), (201, 3)])
 def test_a_box_of_huge_samples_is_finite(size):
     image = np.ones((40, 60), np.float32)
     image[10:12, 10:12] = np.finfo("f4").min
