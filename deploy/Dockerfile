@@ -29,11 +29,8 @@ ENV RAY_AUTH_MODE=token \
 WORKDIR /data
 CMD ["haloband", "--help"]
 
-# The gpu extra brings CUDA's libraries, and the container runtime the driver. Triton needs gcc.
+# The gpu extra brings CUDA's libraries, and the container runtime the driver.
 FROM base AS gpu
-RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev \
-    && rm -rf /var/lib/apt/lists/*
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
     pip install --no-cache-dir "$(echo /wheels/*.whl)[gpu]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -22,6 +22,8 @@ GPU_BYTES = 2.5e12
 GPU_LAUNCH = 10e-6
 GPU_HANDOVER = 0.001
 """A strip for a GPU holds the interpreter's lock for longer."""
+CONVEYOR_HANDOVER = 150e-6
+"""A conveyor's strips do not, but its threads start one after another."""
 
 
 def barrier(cluster: str | None) -> float:
@@ -29,11 +31,12 @@ def barrier(cluster: str | None) -> float:
     return 0.01 if cluster else 0.001
 
 
-def stage_seconds(stage: Stage, rows: int, columns: int) -> float:
-    """One core's or card's time to make `rows` by `columns` of one frame, overlap included."""
+def strip_seconds(stage: Stage, frames: int, rows: int, columns: int) -> float:
+    """One core's or card's time to make a strip of that shape, overlap included."""
     if stage.device.gpu:
         return sum(
             _gpu_seconds(node, half=stage.device.half)
+            * frames
             * node.channels
             * stage.extent(node, ROWS, rows)
             * stage.extent(node, COLUMNS, columns)
@@ -56,7 +59,7 @@ def stage_seconds(stage: Stage, rows: int, columns: int) -> float:
         stage.extent(node, ROWS, rows) * (1 if stage.interleaves(node) else node.channels)
         for node in stage.computed
     )
-    return blocks * (work / 4 / MULTIPLY_ADDS + lines * ROW)
+    return frames * blocks * (work / 4 / MULTIPLY_ADDS + lines * ROW)
 
 
 def _gpu_seconds(node: Node, *, half: bool) -> float:

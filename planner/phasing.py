@@ -20,6 +20,8 @@ STRIP_SECONDS = 0.02
 """Strips take about this long: enough to hide their overhead, little enough to balance."""
 BUS_SECONDS = 0.005
 """The same, for arrays on their way through a GPU: the bus idles in the first and last strip."""
+CONVEYED_SECONDS = (0.00035, 0.0028)
+"""The least and the most on a conveyor. Threads with many strips keep both ways of the bus busy."""
 LONGEST_STRIP = 1.0
 """Seconds, unless overlap would then be too costly. Progress and cancelling wait for a strip."""
 SHARES = 4
@@ -49,8 +51,8 @@ def stage_seconds(recipe: Recipe, stage: Stage, strip: tuple[int, int]) -> float
     """One core's or card's time for a whole stage, in strips of so many rows and columns."""
     height, width = stage.output.size
     rows, columns = min(strip[0], height), min(strip[1], width)
-    count = recipe.source.frames * height / rows * width / columns
-    return count * cost.stage_seconds(stage, rows, columns)
+    count = height / rows * width / columns
+    return count * cost.strip_seconds(stage, recipe.source.frames, rows, columns)
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Phaser:
     """Seconds of one core, to read the source."""
     workers: int
     bands: int
+    conveyed: bool
 
     @property
     def threads(self) -> int:
@@ -102,9 +105,8 @@ class Phaser:
             shape = self._balanced(shaper, shape)
         if recipe.device.gpu:
             sharing = self.threads if options.cluster else self.workers
-            card = Need(
-                recipe, stage, on_demand, sharing * (not (source.on_card and target.on_card))
-            )
+            buffers = sharing * (not (source.on_card and target.on_card))
+            card = Need(recipe, stage, on_demand, buffers, buffers if self.conveyed else 1)
             shaper = replace(shaper, need=lambda shape: card(straddling(shape)))
             shape = shaper.fit_card(shape, options.device_memory)
             on_card = shaper.need(shape)
@@ -139,13 +141,16 @@ class Phaser:
         """The strip that takes a good time, in a phase that takes one core `alone` seconds."""
         stage, target, image, bands = shaper.stage, shaper.target, self.recipe.source, self.bands
         height, width = stage.output.size
-        seconds = STRIP_SECONDS
-        if stage.device.gpu and not self.source.copies:
+        seconds, halos = STRIP_SECONDS, 32
+        if self.conveyed:
+            least, most = CONVEYED_SECONDS
+            seconds, halos = min(max(alone / (SHARES * self.workers), least), most), 8
+        elif stage.device.gpu and not self.source.copies:
             seconds = LONGEST_STRIP if self.source.on_card and target.on_card else BUS_SECONDS
         chunk, row = unit(stage, target, ROWS), alone / (height * image.frames)
         share = ceil_to(math.ceil(height / bands), chunk)
         # Column blocks overlap anyway, so a slow strip is first cut between them.
-        deep, blocks = min(32 * stage.halo(ROWS), share), math.ceil(width / stage.block)
+        deep, blocks = min(halos * stage.halo(ROWS), share), math.ceil(width / stage.block)
         parts = min(blocks, math.ceil(deep * row / LONGEST_STRIP)) if shaper.narrows and deep else 1
         deep = min(deep, max(12 * stage.halo(ROWS), int(LONGEST_STRIP * parts / row)))
         if shaper.narrows and not self.options.bands:

@@ -1,11 +1,13 @@
 """A plan: frozen data that says which worker computes what, in how much memory."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
-from haloband.planner.bands import Cores, Strips
+from haloband.planner.bands import Cores, Strip, Strips
 from haloband.planner.graph import Node, ordered, scales, unspread
 from haloband.planner.memory import describe_bytes
 from haloband.planner.ranges import ROWS, Span, merged
@@ -69,6 +71,8 @@ class Plan:
     """Strips that an actor works on at once."""
     on_card: bool = False
     """Whether earlier phases' results stay on the GPU."""
+    conveyed: bool = False
+    """Whether its strips are small and each has its own arena, as a GPU's conveyor needs."""
 
     @property
     def bands(self) -> int:
@@ -122,6 +126,9 @@ class Plan:
             shape = (self.recipe.source.batch, self.outputs(phase, band), width, phase.strip)
             self._strips[phase, band] = Strips(phase.stage, band, *shape, phase.downward)
         return self._strips[phase, band]
+
+    def all_strips(self, phase: Phase) -> Iterator[Strip]:
+        return chain.from_iterable(self.strips(phase, band) for band in range(self.bands))
 
     def band(self, band: int) -> BandRows:
         outputs = self.outputs(self.phases[-1], band)

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import islice
 
 from haloband.planner import cost, memory
 from haloband.planner.bands import Cores
 from haloband.planner.cutting import cut_stages, exchanges, shared_results
 from haloband.planner.errors import RefusedError
 from haloband.planner.graph import Node, ordered, scales
-from haloband.planner.image import ON_CARD, Storage
+from haloband.planner.image import IN_MEMORY, ON_CARD, Storage
+from haloband.planner.ops import Fourier
 from haloband.planner.options import Options
 from haloband.planner.phasing import Phaser, stage_seconds
 from haloband.planner.plan import Plan
@@ -24,6 +27,8 @@ KEPT_BYTES = 256 << 20
 WORTH_EXCHANGE = 1.15
 """Exchanges are tried once recomputed overlap makes a job this much slower."""
 KEPT = Storage(rate=6e9)
+CONVEYED_STRIPS = 4096
+"""A conveyor writes its strips down, so it has fewer than this."""
 
 
 def make_plan(
@@ -31,6 +36,11 @@ def make_plan(
 ) -> Plan:
     """Plans `recipe` for up to `workers` workers. It has as few stages as pay."""
     planner = Planner(recipe, options, source, target, workers)
+    if planner.suits_a_conveyor:
+        with suppress(TooLittleMemoryError):
+            plan = Planner(recipe, options, source, target, workers, conveyed=True).plan(())
+            if len([*islice(plan.all_strips(plan.phases[0]), CONVEYED_STRIPS)]) < CONVEYED_STRIPS:
+                return plan
     plans, refusals = [], []
     for parts in (1, 2, 4, 8, 16):
         chosen = exchanges(planner.fused, parts) if parts > 1 else set()
@@ -57,6 +67,7 @@ class Planner:
     source: Storage
     target: Storage
     workers: int
+    conveyed: bool = False
 
     def __post_init__(self) -> None:
         recipe, options, image = self.recipe, self.options, self.recipe.source
@@ -71,7 +82,8 @@ class Planner:
         self.fused = cut_stages(recipe, self.shared)
         reading = image.nbytes * (bottom - top) / image.height / self.source.rate
         self.computing = sum(stage_seconds(recipe, s, s.output.size) for s in self.fused)
-        self.workers = self._useful_workers(reading + recipe.result.nbytes / self.target.rate)
+        self.moving = reading + recipe.result.nbytes / self.target.rate
+        self.workers = self._useful_workers()
         chunk, height = unit(self.fused[-1], self.target, ROWS), recipe.result.height
         # Cutting a small frame among actors would only give them halos to exchange.
         small = not options.cluster or image.nbytes // image.frames < STRIP_BYTES
@@ -80,23 +92,39 @@ class Planner:
         scale = scales(ordered(recipe.output), ROWS).get(recipe.output, Fraction(1))
         step, outside = max(chunk / scale, Fraction(1)), (top, image.height - bottom)
         self.cores = Cores(bottom - top, min(bands, bottom - top), step, outside)
-        self.phaser = Phaser(recipe, options, self.source, reading, self.workers, self.cores.count)
+        self.phaser = Phaser(
+            recipe, options, self.source, reading, self.workers, self.cores.count, self.conveyed
+        )
 
     @property
     def _shares_a_card(self) -> bool:
         return self.recipe.device.gpu and not self.options.cluster
 
-    def _useful_workers(self, moving: float) -> int:
-        """For a job whose reading and writing take one core `moving` seconds."""
+    @property
+    def suits_a_conveyor(self) -> bool:
+        """Whether a GPU would only launch leaves between two arrays, and wait for the bus."""
+        recipe, stage = self.recipe, self.fused[0]
+        return (
+            self._shares_a_card
+            and self.source is self.target is IN_MEMORY
+            and len(self.fused) == 1
+            and stage.inputs == (recipe.input,)
+            and recipe.source.dtype.kind != "c"
+            and not any(isinstance(node.op, Fourier) for node in stage.nodes)
+            and self.computing < self.moving + cost.CONVEYOR_HANDOVER
+        )
+
+    def _useful_workers(self) -> int:
         if self.source.on_card or self.target.on_card:
             # The caller's own stream orders the work.
             return 1
         if self.options.workers or self.options.bands:
             return self.workers
         handover = cost.GPU_HANDOVER if self.recipe.device.gpu else cost.HANDOVER
-        useful = (moving + self.computing) / (2 * handover)
+        handover = cost.CONVEYOR_HANDOVER if self.conveyed else handover
+        useful = (self.moving + self.computing) / (2 * handover)
         if self._shares_a_card:
-            useful = min(useful, 2 + 2 * moving / self.computing)
+            useful = min(useful, 2 + 2 * self.moving / self.computing)
         return max(1, min(self.workers, int(useful)))
 
     def wasteful(self, plan: Plan) -> bool:
@@ -154,4 +182,5 @@ class Planner:
             max(each.device_memory for each in phases) + held * between.on_card,
             phaser.threads,
             between.on_card,
+            self.conveyed,
         )

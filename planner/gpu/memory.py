@@ -95,10 +95,15 @@ class Need:
     """The bytes on a card for strips of a stage, and of the stages that it computes on demand."""
 
     def __init__(
-        self, recipe: Recipe, stage: Stage, on_demand: Sequence[Stage], buffers: int
+        self,
+        recipe: Recipe,
+        stage: Stage,
+        on_demand: Sequence[Stage],
+        buffers: int,
+        arenas: int = 1,
     ) -> None:
-        """`buffers` strips cross the bus at once. They take turns with everything else."""
-        self._recipe, self._stage, self._buffers = recipe, stage, buffers
+        """`buffers` strips cross the bus at once. They take turns with so many `arenas`."""
+        self._recipe, self._stage, self._buffers, self._arenas = recipe, stage, buffers, arenas
         converts = stage.output is recipe.output and recipe.result.dtype != stage.output.dtype
         self._schedule = schedule(stage, stage.inputs, converts=converts)
         self._earlier = [
@@ -120,7 +125,7 @@ class Need:
             total += need(
                 (frames, stage.extent(node, ROWS, rows), stage.extent(node, COLUMNS, columns))
             )
-        return total + _leaf_bytes(self._schedule, frames, rows, columns)
+        return total + _leaf_bytes(self._schedule, shape, self._arenas)
 
     def _copied(self, sent: int, returned: int, *, whole: bool) -> int:
         """On the card, a window in pieces is joined, and complex planes are parted."""
@@ -131,14 +136,14 @@ class Need:
         return sent * (2 * kept + (wraps and not whole) + parted) + returned * parted
 
 
-def _leaf_bytes(schedule: Schedule, frames: int, rows: int, columns: int) -> int:
-    """The arena, tables, packed weights and transforms."""
-    stage = schedule.stage
+def _leaf_bytes(schedule: Schedule, shape: tuple[int, int, int], arenas: int) -> int:
+    """Arenas, tables, packed weights and transforms."""
+    stage, (frames, rows, columns) = schedule.stage, shape
 
     def size_of(node: Node) -> Pair:
         return stage.extent(node, ROWS, rows), stage.extent(node, COLUMNS, columns)
 
-    total, transforms = lay_out(schedule, frames, size_of).size, 0
+    total, transforms = arenas * lay_out(schedule, frames, size_of).size, 0
     for node in stage.computed:
         # Tables outlast their strips.
         if isinstance(node.op, Resample):

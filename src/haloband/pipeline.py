@@ -5,7 +5,6 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -27,7 +26,7 @@ from haloband.workers.executors import array_storage, executor_for, plan_for
 from haloband.workers.formats.arrays import ArrayImage
 from haloband.workers.formats.protocol import Source
 from haloband.workers.recent import Recent
-from haloband.workers.replay import Replay, replays
+from haloband.workers.replay import Replay, replay_of
 from haloband.workers.results import blank, require_apart
 
 Nodata = float | Literal["none"] | None
@@ -44,7 +43,7 @@ class Pipeline:
         self.steps: tuple[Step, ...] = _loaded(parse_steps(steps), Path())
         self._planar = False
         self._plans: Recent[Plan] = Recent(16)
-        self._replays: Recent[Replay] = Recent(16)
+        self._replays: Recent[Replay | None] = Recent(16)
         self._residents: Recent[Any] = Recent(16)
 
     @classmethod
@@ -101,9 +100,8 @@ class Pipeline:
             key = (pixels.shape, pixels.dtype, values)
             plan = self._plans.get(key, lambda: self._plan(pixels, _options(values), executor))
             out = _result(out, plan.recipe.result, pixels)
-            if not executor.address and replays(plan):
-                layout = (plan, pixels.strides, out.strides, out.dtype, out.flags.aligned)
-                self._replays.get(layout, partial(Replay, plan, pixels, out)).run(pixels, out)
+            if not executor.address and (replay := replay_of(plan, pixels, out, self._replays)):
+                replay.run(pixels, out)
                 return out
             source = ArrayImage(plan.recipe.source, pixels)
         executor.execute(source, Ledger(plan, ArrayImage(plan.recipe.result, out), counts=False))

@@ -1,28 +1,42 @@
-"""The relay, with a card whose copies happen as late as CUDA's order allows."""
+"""Scripts and the relay, with a card whose copies happen as late as CUDA's order allows."""
 
 import ctypes
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from haloband.planner.gpu.memory import RING_BYTES
-from haloband.workers.relay import SLOTS, Calls, Relay
+from haloband.workers.cpu.abi import LANE, RING_SLOTS
+from haloband.workers.gpu.relay import Calls, Lines
+from haloband.workers.gpu.script import Address, Script
 
-FUNCTION = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
+FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 3)
 
 
 class LateCard:
-    def __init__(self):
+    def __init__(self, fault=0):
         self.queued, self.done, self.marks = [], 0, {}
         self.ring = np.zeros(RING_BYTES, np.uint8)
         self.functions = [
-            FUNCTION(lambda *copy: self.queued.append(copy)),
-            FUNCTION(lambda event, *_: self.marks.update({event: len(self.queued)})),
-            FUNCTION(lambda event, *_: self.run(self.marks.get(event, 0))),
+            FUNCTION(lambda *copy: self.queued.append(copy) or fault),
+            FUNCTION(lambda event, *_: self.marks.update({event: len(self.queued)}) or 0),
+            FUNCTION(lambda event, *_: self.run(self.marks.get(event, 0)) or 0),
         ]
-        calls = Calls(*(ctypes.cast(each, ctypes.c_void_p).value for each in self.functions))
-        self.relay = Relay(calls, self.ring.ctypes.data, range(SLOTS))
+        self.calls = Calls(*(ctypes.cast(each, ctypes.c_void_p).value for each in self.functions))
+        slots = (self.ring.ctypes.data, RING_BYTES // RING_SLOTS, range(RING_SLOTS))
+        self.lane = np.array(slots, LANE)
+
+    def there_and_back(self, sent, back, there, outer, pinned=False):
+        """Gives CUDA's code."""
+        moves = [
+            Lines(array, outer, there.shape[1]).move(
+                self.calls, array.ctypes.data, Address(0), up=array is sent, pinned=pinned
+            )
+            for array in (sent, back)
+        ]
+        return Script(moves).play([there.ctypes.data], 0, self.lane.ctypes.data)
 
     def run(self, until):
         for copy in self.queued[self.done : until]:
@@ -35,13 +49,16 @@ class LateCard:
     [
         ((1, 1, 1, 1), 3, 15),
         ((2, 3, 500, 2001), 3, 15),
+        ((1, 2, 40, 8191), 3, 1),
+        ((1, 2, 140, 9001), 3, 7),
         ((2, 700, 1600, 3), 2, 0),
         ((1, 1, 3, 2_500_000), 3, 0),
         ((1, 1, 2, 1_000_000), 3, 1_500_000),
     ],
 )
 @pytest.mark.parametrize("gaps", [False, True])
-def test_lines_go_up_and_come_down_whole(shape, outer, spare, gaps):
+@pytest.mark.parametrize("pinned", [False, True])
+def test_lines_go_up_and_come_down_whole(shape, outer, spare, gaps, pinned):
     def array():
         whole = np.zeros([n + gaps * (axis <= outer) for axis, n in enumerate(shape)], np.uint8)
         return whole[tuple(map(slice, shape))][:: 1 - 2 * gaps]
@@ -50,8 +67,37 @@ def test_lines_go_up_and_come_down_whole(shape, outer, spare, gaps):
     sent[...] = np.random.default_rng(0).integers(1, 256, shape, np.uint8)
     line = math.prod(shape[outer:])
     there = np.zeros((sent.size // line, line + spare), np.uint8)
-    card.relay.move(sent, outer, line + spare, there.ctypes.data, 0, up=True)
-    card.relay.move(back, outer, line + spare, there.ctypes.data, 0, up=False)
+    assert card.there_and_back(sent, back, there, outer, pinned) == 0
     assert np.array_equal(there[:, :line].reshape(shape), sent)
     assert np.array_equal(back, sent)
     assert np.count_nonzero(back.base) == back.size
+    assert card.ring.any() != (pinned and not gaps and not spare)
+
+
+def test_a_fault_ends_a_script():
+    sent, card = np.ones((1, 1, 1, 16), np.uint8), LateCard(fault=700)
+    assert card.there_and_back(sent, sent.copy(), sent[0, 0].copy(), 3) == 700
+    assert len(card.queued) == 1
+
+
+def test_threads_share_a_scripts_runs():
+    sent, taken = np.arange(40 * 16, dtype=np.int32).reshape(40, 1, 1, 1, 16), np.zeros(1, np.int64)
+    cards, there = [LateCard() for _ in range(3)], np.zeros_like(sent)
+    lines = Lines(sent[0], 3, 64)
+    script = Script(
+        *(
+            [lines.move(cards[0].calls, Address(0, at), Address(1, at), up=True, pinned=True)]
+            for at in range(0, sent.nbytes, 64)
+        )
+    )
+
+    def play(card, most):
+        slots = [sent.ctypes.data, there.ctypes.data]
+        return script.play(slots, 0, card.lane.ctypes.data, taken.ctypes.data, most)
+
+    assert (play(cards[0], 7), len(cards[0].queued)) == (0, 7)
+    with ThreadPoolExecutor(3) as pool:
+        assert not any(pool.map(play, cards, [40] * 3))
+    assert len(set(cards[0].queued)) == len(cards[0].queued) == 40
+    cards[0].run(40)
+    assert np.array_equal(there, sent)

@@ -83,24 +83,22 @@ SUM_DIGITS, SUM_BITS, SUM_UNIT = 68, 32, -1074
 Along = Literal["x", "flat", "channels"]
 """What a vector's lanes run along. `flat` is a whole row of interleaved pixels."""
 
-
+GIVEN_SLOTS = 3
+"""A GPU's script has these before its first. The first holds zero, or else CUDA's fault."""
+LAUNCH = np.dtype(_integers("launch kernel programs threads shared stream"))
+"""One kernel. `launch` is CUDA's function."""
 RELAY = np.dtype(
     [
-        (name, np.int64)
-        for names in (
-            # Addresses of functions: `memmove`, then CUDA's copy and its event's two.
-            "copy queue record wait",
-            "events ring slots slot",
-            # The host's lines lie along up to three axes. On the card they are `pitch` apart.
-            "host middle_count inner_count outer_stride middle_stride inner_stride",
-            "lines line pitch there stream up",
-        )
-        for name in names.split()
+        *_integers("memmove queue record wait"),
+        *_integers("host middle_count inner_count outer_stride middle_stride inner_stride"),
+        *_integers("lines line pitch there lane stream up pinned"),
     ]
 )
-"""One move over the bus. Sizes are in bytes."""
-BY_ADDRESS = 4
-"""CUDA's kind of copy whose direction follows from its addresses."""
+"""One move over the bus, in bytes. It starts with functions: CUDA's copy and its event's two are
+the last. The host's lines lie along up to three axes. On the card they are `pitch` apart."""
+RING_SLOTS = 4
+LANE = np.dtype([*_integers("ring slot"), ("events", np.int64, RING_SLOTS)])
+"""Pinned slots of `slot` bytes, and an event for each."""
 
 
 class Access(NamedTuple):

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 import torch
-import triton
 
 from haloband.planner.errors import RefusedError
 from haloband.planner.image import Array
+from haloband.workers.gpu import runtime
 from haloband.workers.gpu.runtime import INTERPRETED, Event
 
 OLDEST = (8, 0)
@@ -43,10 +43,11 @@ class Card:
     def __init__(self, number: int) -> None:
         self.number, self.name = number, names()[number]
         self.device = torch.device("cpu") if INTERPRETED else torch.device("cuda", number)
-        self.processors, self.shared_bytes = 2, 1 << 20
+        self.capability, self.processors, self.shared_bytes = OLDEST, 2, 1 << 20
         if not INTERPRETED:
             facts = torch.cuda.get_device_properties(number)
-            if (facts.major, facts.minor) < OLDEST:
+            self.capability = facts.major, facts.minor
+            if self.capability < OLDEST:
                 raise RefusedError(
                     f"the {self.name} is older than compute capability 8.0: "
                     "choose another GPU with CUDA_VISIBLE_DEVICES, or set device to cpu"
@@ -54,10 +55,14 @@ class Card:
             self.processors = facts.multi_processor_count
             self.shared_bytes = facts.shared_memory_per_block_optin
         self._constants, self._computing = Stream(self.device), Stream(self.device)
-        self._turn = threading.RLock()
+        self._context, self._turn = runtime.context(number), threading.RLock()
 
     def current(self) -> AbstractContextManager[Any]:
-        return contextlib.nullcontext() if INTERPRETED else torch.cuda.device(self.number)
+        if not INTERPRETED and torch.cuda.current_device() != self.number:
+            other: AbstractContextManager[Any] = torch.cuda.device(self.number)
+            return other
+        runtime.enter(self._context)
+        return contextlib.nullcontext()
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         return torch.empty(shape, dtype=TORCH_TYPES[dtype], device=self.device)
@@ -70,9 +75,8 @@ class Card:
 
     def stream(self) -> int:
         """The handle of this thread's current stream."""
-        return (
-            0 if INTERPRETED else int(triton.runtime.driver.active.get_current_stream(self.number))
-        )
+        # Triton asks in this way too. The public one takes as long as a launch.
+        return 0 if INTERPRETED else int(torch._C._cuda_getCurrentRawStream(self.number))
 
     def drain(self) -> None:
         """Waits for every stream."""
@@ -81,8 +85,8 @@ class Card:
 
     def wait(self) -> None:
         """For this thread's current stream."""
-        if not INTERPRETED:
-            torch.cuda.current_stream(self.device).synchronize()
+        with self.current():
+            runtime.wait(self.stream())
 
     @contextlib.contextmanager
     def turn(self, own: Stream, event: Event) -> Iterator[None]:

@@ -22,10 +22,10 @@ from haloband.workers.engine import Window, all_weight, as_real, blank
 from haloband.workers.gpu import lanes
 from haloband.workers.gpu.card import Card
 from haloband.workers.gpu.held import Held, held_as
-from haloband.workers.gpu.leaves.code import Address
 from haloband.workers.gpu.leaves.site import COUNTER, INPUTS, RESULT
 from haloband.workers.gpu.leaves.view import View
 from haloband.workers.gpu.program import Program
+from haloband.workers.gpu.script import Address
 
 KEPT_PROGRAMS = 256
 KEPT_STRIPS = 4096
@@ -86,7 +86,8 @@ class CardLeaves:
                 clipped = self._over_the_bus(prepared, windows, target, counts)
             else:
                 inputs = (window.pieces[0] for window in windows)
-                prepared.program.run([0, 0, *(_address(each) for each in (target, *inputs))])
+                with self.card.current():
+                    prepared.program.run([0, 0, *map(_address, (target, *inputs))])
                 clipped = 0
         if target is not out and _address(target) != _address(out):
             out.real[...], out.imag[...] = target[:, 0::2], target[:, 1::2]
@@ -147,7 +148,7 @@ class CardLeaves:
         apart = all(held.size for held in helds)
         with (
             lanes.borrowed(self.card) as lane,
-            lane.stream.current() if apart else self.card.current(),
+            lane.stream.current() if apart else contextlib.nullcontext(),
         ):
             lane.reserve(end)
             there, clipped = lane.there, np.zeros((1, 1, 1, 1), np.int64)

@@ -8,7 +8,7 @@ on the pair alone.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,9 @@ from haloband.planner.gpu.schedule import Launch
 from haloband.planner.graph import FLOAT64
 from haloband.planner.image import Array
 from haloband.planner.ops import QUICK_RANGE, TRUSTED, Fourier
-from haloband.workers.gpu.kernels import Launcher
+from haloband.workers.gpu.kernels import Launches
 from haloband.workers.gpu.leaves import fourier as leaves
-from haloband.workers.gpu.leaves.code import INT32
+from haloband.workers.gpu.leaves.code import INT32, Call
 from haloband.workers.gpu.leaves.fourier import Pairs
 from haloband.workers.gpu.leaves.site import Site
 
@@ -37,7 +37,8 @@ class Transforms:
         self._signed = bool(self._kernel.min() < 0)
         self._count = Pairs(site, launch, launch.node.dtype).count
         self._every = site.card.constant(np.arange(self._count, dtype=INT32))
-        self._movers: dict[np.dtype[Any], tuple[Launcher, Launcher]] = {}
+        self._calls = cache(partial(_calls, site, launch))
+        self._movers: dict[tuple[np.dtype[Any], int], list[Launches]] = {}
 
     def __call__(self, slots: Sequence[int], stream: int) -> None:
         card, dtype, batch = self._site.card, self._node.dtype, pairs_at_once(self._node)
@@ -64,18 +65,23 @@ class Transforms:
         table: torch.Tensor,
     ) -> None:
         card = self._site.card
-        if dtype not in self._movers:
-            fill, empty = (Pairs(self._site, self._launch, dtype) for _ in range(2))
-            self._movers[dtype] = Launcher(card, fill.fill()), Launcher(card, empty.empty())
         work, stream = card.empty((batch, *self._op.transform, 2), dtype), card.stream()
         for first, count in _batches(len(pairs), batch):
             if count < batch:
                 work[count:] = 0
             rest = pairs.data_ptr() + first * INT32.itemsize, table.data_ptr()
-            self._movers[dtype][0]([*slots, work.data_ptr(), *rest], stream, count)
+            fill, empty = self._moving(dtype, count)
+            fill([*slots, work.data_ptr(), *rest], stream)
             results = transform(work)
-            self._movers[dtype][1]([*slots, results.data_ptr(), *rest], stream, count)
+            empty([*slots, results.data_ptr(), *rest], stream)
             del results
+
+    def _moving(self, dtype: np.dtype[Any], count: int) -> list[Launches]:
+        """What fills so many pairs, and what empties them."""
+        if (dtype, count) not in self._movers:
+            calls = (call._replace(programs=count * call.programs) for call in self._calls(dtype))
+            self._movers[dtype, count] = [Launches(self._site.card, [call]) for call in calls]
+        return self._movers[dtype, count]
 
     def _trusted(self, extremes: Array) -> Array:
         peak, smallest, faintest, negative, highest, lowest = extremes.T
@@ -128,8 +134,12 @@ class Transforms:
         return torch.view_as_real(results.contiguous())
 
     @cached_property
-    def _direct(self) -> Launcher:
-        return Launcher(self._site.card, leaves.direct(self._site, self._launch))
+    def _direct(self) -> Launches:
+        return Launches(self._site.card, [leaves.direct(self._site, self._launch)])
+
+
+def _calls(site: Site, launch: Launch, dtype: np.dtype[Any]) -> tuple[Call, Call]:
+    return Pairs(site, launch, dtype).fill(), Pairs(site, launch, dtype).empty()
 
 
 def _batches(count: int, size: int) -> Iterator[tuple[int, int]]:

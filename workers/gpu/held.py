@@ -2,15 +2,17 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from haloband.planner.gpu.memory import ROW_MULTIPLE, tensor_bytes
+from haloband.planner.image import Array
 from haloband.planner.ranges import ceil_to
 from haloband.workers.gpu.card import NUMPY_TYPES
+from haloband.workers.gpu.relay import Lines
 
 
 class Held(NamedTuple):
@@ -24,10 +26,30 @@ class Held(NamedTuple):
     """Bytes."""
     order: tuple[int, ...] = ()
     """Of its axes, from the outermost."""
-    line: int = 0
-    """Bytes of the columns, with the axes inside them."""
     pitch: int = 0
-    """Bytes from one such line to the next."""
+    """Bytes from one line to the next. A line is the columns, with the axes inside them."""
+
+    def sent(self, pieces: Sequence[Array]) -> list[Lines]:
+        """A window's pieces, as they go up."""
+        frames, channels, rows, columns = self.shape
+        pieces = [piece[:frames, :channels, :rows, :columns] for piece in pieces]
+        joined = len(pieces) > 1 and (self.pitches[2] < max(self.pitches) or rows == 1)
+        found, start = [], 0
+        for piece in [np.concatenate(pieces, 2)[:, :, :rows]] if joined else pieces:
+            lines = self._lines(piece, np.ascontiguousarray)
+            found.append(lines._replace(start=start, copied=joined or lines.copied))
+            start += piece.shape[2] * self.pitches[2] * self.dtype.itemsize
+        return found
+
+    def fetched(self, out: Array) -> Lines:
+        """Where a result comes down to."""
+        return self._lines(out, lambda array, dtype: np.empty(array.shape, dtype))
+
+    def _lines(self, array: Array, stand_in: Callable[[Array, np.dtype[Any]], Array]) -> Lines:
+        array, outer = array.transpose(self.order), self.order.index(3)
+        if array.dtype == self.dtype and array[(0,) * outer].flags.c_contiguous:
+            return Lines(array, outer, self.pitch)
+        return Lines(stand_in(array, self.dtype), outer, self.pitch, copied=True)
 
 
 def held_as(array: Any, rows: int, *, written: bool = False) -> Held:
@@ -51,9 +73,8 @@ def _crossing(
         shape = tuple(1 if length > 1 and not stride else n for n, length, stride in lengths)
     order = tuple(sorted(range(4), key=lambda axis: (shape[axis] > 1, -abs(strides[axis]))))
     column = dtype.itemsize * math.prod(shape[axis] for axis in order[order.index(3) + 1 :])
-    lines = shape[3] * column, ceil_to(shape[3], ROW_MULTIPLE) * column
-    size = tensor_bytes(shape, dtype.itemsize)
-    return Held(dtype.newbyteorder("="), shape, packed(shape, order), 0, size, order, *lines)
+    size, pitch = tensor_bytes(shape, dtype.itemsize), ceil_to(shape[3], ROW_MULTIPLE) * column
+    return Held(dtype.newbyteorder("="), shape, packed(shape, order), 0, size, order, pitch)
 
 
 def packed(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:

@@ -1,19 +1,58 @@
-"""Running leaves under Triton's interpreter, with no GPU."""
+"""Running leaves under Triton's interpreter, with no GPU. It stands in for CUDA's driver."""
 
+import ctypes
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 _turn = threading.Lock()
+_kernels: list[tuple[Any, Sequence[np.dtype[Any]]]] = []
+faults: list[BaseException] = []
+"""What kernels have raised, which machine code cannot pass on."""
 
 
-def interpret(launch: Callable[..., None], arguments: Sequence[Any]) -> None:
-    with _turn, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        launch(*arguments)
+def load(function: Any, types: Sequence[np.dtype[Any]]) -> int:
+    """A handle for a kernel whose arguments have these `types`."""
+    with _turn:
+        _kernels.append((function, types))
+        return len(_kernels) - 1
+
+
+def _launch(kernel: int, programs: int, *rest: int) -> int:
+    function, types = _kernels[kernel]
+    addresses = (ctypes.c_int64 * len(types)).from_address(rest[-2])
+    arguments = [
+        np.frombuffer(ctypes.string_at(address, kind.itemsize), kind).item()
+        for address, kind in zip(addresses, types, strict=True)
+    ]
+    try:
+        with _turn, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            function[programs, 1, 1](*arguments)
+    except BaseException as fault:
+        faults.append(fault)
+        return 1
+    return 0
+
+
+def _copy(target: int, source: int, size: int) -> int:
+    ctypes.memmove(target, source, size)
+    return 0
+
+
+def _taking(count: int) -> Any:
+    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * count)
+
+
+STAND_INS = {
+    "cuLaunchKernel": _taking(11)(_launch),
+    "cuMemcpyAsync": _taking(3)(_copy),
+    "cuEventRecord": _taking(0)(int),
+    "cuEventSynchronize": _taking(0)(int),
+}
 
 
 def _dot(_: Any, a: Any, b: Any, addend: Any, *__: Any) -> Any:

@@ -1,23 +1,37 @@
-"""Compiling a leaf's source, and launching it. Triton keeps compiled kernels on disk."""
+"""Compiling a leaf's source, and launching it. Triton keeps compiled kernels on disk.
+
+Triton's own launcher is left out: it needs a C compiler, and Python for each launch.
+"""
 
 import functools
 import hashlib
 import linecache
-from collections.abc import Sequence
-from subprocess import CalledProcessError
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import triton
 import triton.language as tl
+from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from haloband.planner.errors import JobError
+from haloband.planner.graph import FLOAT32, FLOAT64
+from haloband.planner.image import Array
+from haloband.workers.cpu.abi import Variant
+from haloband.workers.gpu import runtime
 from haloband.workers.gpu.card import Card
-from haloband.workers.gpu.leaves.code import Address, Call, Source
+from haloband.workers.gpu.leaves.code import INT32, INT64, Call, Source
 from haloband.workers.gpu.runtime import INTERPRETED
+from haloband.workers.gpu.script import STREAM, Address, Script, step
 
 if INTERPRETED:
-    from haloband.workers.gpu.interpreter import interpret
+    from haloband.workers.gpu import interpreter
+
+LAUNCH = Variant("launch")
+WARP = 32
+SCRATCH = (0, 0, 0, 0)
+"""Triton adds arguments for memory that no leaf uses. CUDA reads as many as a kernel has."""
+_NUMBERS: dict[str, np.dtype[Any]] = {"fp32": FLOAT32, "fp64": FLOAT64, "i32": INT32}
 
 
 def function(source: Source) -> Any:
@@ -29,7 +43,7 @@ def function(source: Source) -> Any:
     return triton.jit(scope.popitem()[1])
 
 
-def compile_for(source: Source, target: Any) -> Any:
+def compile_for(source: Source, capability: int) -> Any:
     """Products and sums stay as written, so that inlined and stored nodes round alike."""
     signature = {f"a{number}": kind for number, (kind, _) in enumerate(source.parameters)}
     hints = {
@@ -44,43 +58,54 @@ def compile_for(source: Source, target: Any) -> Any:
         "enable_fp_fusion": False,
         "sanitize_overflow": False,
     }
+    target = GPUTarget("cuda", capability, WARP)
     return triton.compile(ASTSource(function(source), signature, {}, hints), target, options)
 
 
-@functools.lru_cache(4096)
-def kernel(card: Card, source: Source) -> Any:
+class Kernel(NamedTuple):
+    handle: int
+    threads: int
+    """Of a program."""
+    shared: int
+    """Bytes."""
+
+
+@functools.cache
+def kernel(card: Card, source: Source) -> Kernel | None:
     """None if it needs more shared memory than the card has."""
     if INTERPRETED:
-        return function(source)
+        types = [_NUMBERS.get(kind, INT64) for kind, _ in source.parameters]
+        return Kernel(interpreter.load(function(source), types), 0, 0)
+    major, minor = card.capability
+    compiled = compile_for(source, 10 * major + minor)
+    facts = compiled.metadata
+    if facts.shared > card.shared_bytes:
+        return None
     with card.current():
-        compiled = compile_for(source, triton.runtime.driver.active.get_current_target())
-        if compiled.metadata.shared > card.shared_bytes:
-            return None
-        try:
-            # Loads it, and builds its launcher.
-            compiled[1, 1, 1]
-        except (RuntimeError, CalledProcessError) as error:
-            raise JobError(
-                f"Triton cannot load a leaf ({str(error).splitlines()[0]}): "
-                "it needs a C compiler and Python's headers"
-            ) from error
-    return compiled
+        handle = runtime.load(compiled.asm["cubin"], facts.name, facts.shared)
+    return Kernel(handle, facts.num_warps * WARP, facts.shared)
 
 
-class Launcher:
-    """A call that is ready but for its addresses."""
+class Launches:
+    """Calls that are ready but for their addresses."""
 
-    def __init__(self, card: Card, call: Call) -> None:
-        self._kernel, self._call = kernel(card, call.source), call
-        self._moving = [(n, *at) for n, at in enumerate(call.arguments) if isinstance(at, Address)]
+    def __init__(self, card: Card, calls: Iterable[Call]) -> None:
+        self.steps = [_step(card, call) for call in calls]
+        self._script = Script(self.steps)
 
-    def __call__(self, slots: Sequence[int], stream: int, times: int = 1) -> None:
-        """Launches `times` as many programs as the call has."""
-        arguments = list(self._call.arguments)
-        for number, slot, offset in self._moving:
-            arguments[number] = slots[slot] + offset
-        launch = self._kernel[self._call.programs * times, 1, 1]
-        if INTERPRETED:
-            interpret(launch, arguments)
-        else:
-            launch(*arguments, stream=stream)
+    def __call__(self, slots: Sequence[int], stream: int) -> None:
+        runtime.check(self._script.play(slots, stream), "a launch")
+
+
+def _step(card: Card, call: Call) -> Array:
+    loaded = kernel(card, call.source)
+    assert loaded
+    arguments = (
+        int.from_bytes(np.array(given, _NUMBERS[kind]).tobytes(), "little", signed=True)
+        if isinstance(given, float)
+        else given
+        for given, (kind, _) in zip(call.arguments, call.source.parameters, strict=True)
+    )
+    sizes = (call.programs, loaded.threads, loaded.shared)
+    head = (runtime.address_of("cuLaunchKernel"), loaded.handle, *sizes, Address(STREAM))
+    return step(LAUNCH, (*head, *arguments, *SCRATCH))

@@ -10,11 +10,13 @@ import numpy as np
 
 from haloband.planner.gpu.memory import RING_BYTES
 from haloband.planner.image import Array
+from haloband.workers.cpu.abi import LANE, RING_SLOTS
 from haloband.workers.gpu import runtime
 from haloband.workers.gpu.card import Card, Stream
 from haloband.workers.gpu.held import Held
 from haloband.workers.gpu.leaves.view import BYTE
-from haloband.workers.relay import SLOTS, Relay
+from haloband.workers.gpu.relay import Lines
+from haloband.workers.gpu.script import Script
 
 
 class Lane:
@@ -26,11 +28,12 @@ class Lane:
         # After a fork, a write would move this process to pages that the card does not know.
         self._pages.madvise(mmap.MADV_DONTFORK)
         ring = np.frombuffer(self._pages, BYTE).ctypes.data
-        with card.current():
-            runtime.pin(ring, RING_BYTES)
-            self.event = runtime.Event(sleeps=True)
-            events = [runtime.Event(sleeps=False).handle for _ in range(SLOTS)]
-        self._relay = Relay(runtime.relay_calls(), ring, events)
+        runtime.pin(ring, RING_BYTES)
+        self.event = runtime.Event(sleeps=True)
+        events = [runtime.Event(sleeps=False).handle for _ in range(RING_SLOTS)]
+        self._record = np.array((ring, RING_BYTES // RING_SLOTS, events), LANE)
+        self.address: int = self._record.ctypes.data
+        """As scripts know it."""
         self.release()
 
     def release(self) -> None:
@@ -46,40 +49,21 @@ class Lane:
 
     def send(self, pieces: Sequence[Array], held: Held, start: int) -> None:
         """Queues a window's copy to `start` in the block."""
-        frames, channels, rows, columns = held.shape
-        pieces = [piece[:frames, :channels, :rows, :columns] for piece in pieces]
-        if len(pieces) > 1 and (held.pitches[2] < max(held.pitches) or rows == 1):
-            pieces = [np.concatenate(pieces, 2)[:, :, :rows]]
-        for piece in pieces:
-            lines = piece.transpose(held.order)
-            if not _in_runs(lines, held):
-                lines = np.ascontiguousarray(lines, held.dtype)
-            self._move(lines, held, start, up=True)
-            start += piece.shape[2] * held.pitches[2] * held.dtype.itemsize
+        for lines in held.sent(pieces):
+            self._move(lines, start, up=True)
 
     def fetch(self, out: Array, held: Held, start: int) -> None:
         """Fills `out` from `start` in the block, once all that is queued has run."""
-        lines = out.transpose(held.order)
-        filled = lines if _in_runs(lines, held) else np.empty(lines.shape, held.dtype)
-        self._move(filled, held, start, up=False)
-        if filled is not lines:
-            lines[...] = filled
+        lines = held.fetched(out)
+        self._move(lines, start, up=False)
+        if lines.copied:
+            out.transpose(held.order)[...] = lines.array
 
-    def _move(self, lines: Array, held: Held, start: int, *, up: bool) -> None:
-        stream, there, size = self._card.stream(), self.there + start, lines.nbytes
-        whole = size >= RING_BYTES and lines.flags.c_contiguous and held.pitch == held.line
-        if whole and runtime.is_pinned(here := lines.ctypes.data, size):
-            runtime.copy(*((there, here) if up else (here, there)), size, stream)
-            if not up:
-                self.event.wait(stream)
-        else:
-            self._relay.move(lines, held.order.index(3), held.pitch, there, stream, up=up)
-            runtime.check()
-
-
-def _in_runs(lines: Array, held: Held) -> bool:
-    """Whether each line of the card's copy is one run of bytes here."""
-    return lines.dtype == held.dtype and lines[(0,) * held.order.index(3)].flags.c_contiguous
+    def _move(self, lines: Lines, start: int, *, up: bool) -> None:
+        ends = lines.array.ctypes.data, self.there + start + lines.start
+        pinned = lines.array.nbytes >= RING_BYTES and runtime.is_pinned(lines.array)
+        script = Script([lines.move(runtime.relay_calls(), *ends, up=up, pinned=pinned)])
+        runtime.check(script.play((), self._card.stream(), self.address), "a copy")
 
 
 _idle: dict[Card, list[Lane]] = defaultdict(list)
@@ -89,17 +73,18 @@ _lock = threading.Lock()
 @contextlib.contextmanager
 def borrowed(card: Card) -> Iterator[Lane]:
     """Lanes last as long as the process. There are as many as have been needed at once."""
-    with _lock:
-        lane = _idle[card].pop() if _idle[card] else Lane(card)
-    try:
-        yield lane
-    except BaseException:
-        # Copies may still be under way, to memory that is about to be freed.
-        card.drain()
-        raise
-    finally:
+    with card.current():
         with _lock:
-            _idle[card].append(lane)
+            lane = _idle[card].pop() if _idle[card] else Lane(card)
+        try:
+            yield lane
+        except BaseException:
+            # Copies may still be under way, to memory that is about to be freed.
+            card.drain()
+            raise
+        finally:
+            with _lock:
+                _idle[card].append(lane)
 
 
 def release(card: Card) -> None:

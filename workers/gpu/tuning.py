@@ -13,7 +13,7 @@ from haloband.planner.errors import RefusedError
 from haloband.workers.caches import folder
 from haloband.workers.cores import usable_cores
 from haloband.workers.gpu.card import Card
-from haloband.workers.gpu.kernels import Launcher, kernel
+from haloband.workers.gpu.kernels import Launches, kernel
 from haloband.workers.gpu.leaves.code import Call
 
 REPEATS = 5
@@ -33,28 +33,27 @@ class Tuned:
         self._number, self.settled = 0, False
         with contextlib.suppress(OSError, ValueError):
             self._number, self.settled = int(self._record.read_text()) % len(self._choices), True
-        self.launch: Launcher
 
     @property
     def call(self) -> Call:
         return self._choices[self._number]()
 
-    def prepare(self) -> None:
+    def fit(self) -> None:
+        """Passes over tiles that need more shared memory than the card has."""
         while kernel(self._card, self.call.source) is None:
             self._number += 1
             if self._number == len(self._choices):
                 raise RefusedError(
                     f"{self._card.name} has too little shared memory: set device to cpu"
                 )
-        self.launch = Launcher(self._card, self.call)
 
     def calls(self) -> list[Call]:
         return [choice() for choice in self._choices]
 
     def tune(self, slots: Sequence[int], stream: int) -> None:
-        """Times each tile on the strip at hand, whose results it writes again. Keeps the best."""
+        """Times each tile on the strip at hand, whose results it writes. Keeps the best."""
         times = {
-            number: _time(Launcher(self._card, call), slots, stream)
+            number: _time(Launches(self._card, [call]), slots, stream)
             for number, call in enumerate(self.calls())
             if kernel(self._card, call.source)
         }
@@ -62,7 +61,6 @@ class Tuned:
             times, key=lambda number: times[number] * (BETTER if number == self._number else 1)
         )
         self._number, self.settled = best, True
-        self.prepare()
         with contextlib.suppress(OSError):
             self._record.write_text(str(best))
 
@@ -74,7 +72,7 @@ def compile_all(card: Card, calls: Iterable[Call]) -> None:
         list((pool.map if sources[1:] else map)(lambda source: kernel(card, source), sources))
 
 
-def _time(launch: Launcher, slots: Sequence[int], stream: int) -> float:
+def _time(launch: Launches, slots: Sequence[int], stream: int) -> float:
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPEATS + 1)]
     for mark in marks:
         launch(slots, stream)

@@ -10,8 +10,8 @@ import numpy as np
 
 import haloband as hb
 from haloband.workers.cpu import cache
+from haloband.workers.cpu.abi import Variant
 from haloband.workers.cpu.unit import host_unit
-from haloband.workers.relay import RELAY
 from tests import cases, reference
 
 ELF_MACHINE, AARCH64 = 18, 183
@@ -91,6 +91,7 @@ if __name__ == "__main__":
         cache._engine = lambda: loader
         for job in jobs():
             job.run(workers=2)
-    # It has tests of its own, which need no vector unit.
-    cache.leaf_address(RELAY)
+    # These feed a GPU, and have tests of their own.
+    for leaf in ("play", "launch", "relay"):
+        cache.leaf_address(Variant(leaf))
     print(host_unit().name, *sorted({variant.leaf for variant in cache._addresses}))

@@ -85,7 +85,7 @@ def test_pixels_never_visit_the_host(graph, tmp_path, monkeypatch):
     expected, there = pipeline(x), on_card(x)
 
     def noting(lane, lines, *others, **how):
-        crossed.append(lines.nbytes)
+        crossed.append(lines.array.nbytes)
         copy(lane, lines, *others, **how)
 
     monkeypatch.setattr(Lane, "_move", noting)

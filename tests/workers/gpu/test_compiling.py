@@ -14,24 +14,21 @@ from tests import models
 
 COMPILE = """
 import pickle, sys
-from triton.backends.compiler import GPUTarget
 from haloband.workers.gpu.kernels import compile_for
 
 for source in pickle.load(sys.stdin.buffer):
-    compiled = compile_for(source, GPUTarget("cuda", int(sys.argv[1]), 32))
+    compiled = compile_for(source, int(sys.argv[1]))
+    assert not (compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size)
     print(compiled.name, "mma" in compiled.asm["ptx"], compiled.metadata.shared)
 """
 
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_leaves_compile_and_layers_use_the_tensor_cores(capability, monkeypatch):
-    sources, prepare = {}, kernels.Launcher.__init__
-
-    def noting(self, card, call):
-        sources[call.source] = None
-        prepare(self, card, call)
-
-    monkeypatch.setattr(kernels.Launcher, "__init__", noting)
+    sources, load = {}, kernels.kernel
+    monkeypatch.setattr(
+        kernels, "kernel", lambda card, source: sources.setdefault(source, load(card, source))
+    )
     random, image = np.random.default_rng(0), np.ones((4, 8), np.uint8)
     first = {"op": "conv2d", "weight": models.weights(random, 16, 1, 3, 3)}
     hb.Pipeline(["sobel", first, *models.chain(random, 1, 16), "argmax"])(image, nodata=0)

@@ -11,7 +11,6 @@ from numba.extending import register_jitable
 from haloband.workers.cpu import abi
 from haloband.workers.cpu.abi import Variant
 from haloband.workers.cpu.leaves.emitter import (
-    Emitter,
     Leaf,
     call_at,
     header_at,
@@ -19,22 +18,15 @@ from haloband.workers.cpu.leaves.emitter import (
     record_at,
     tile,
 )
-from haloband.workers.cpu.leaves.vector import Scalar
 from haloband.workers.cpu.unit import Unit
 
 program_at, entry_at, slot_at = (record_at(kind) for kind in (abi.PROGRAM, abi.ENTRY, abi.SLOT))
 CALL, ENTRY, SLOT, HEADER = (k.itemsize for k in (abi.CALL, abi.ENTRY, abi.SLOT, abi.HEADER))
 
 
-def _drain(emit: Emitter, _: Scalar) -> None:
-    """Streamed stores are visible to other threads only after this."""
-    emit.builder.fence("seq_cst")
-
-
 def build(unit: Unit, variant: Variant) -> Leaf:
     invoke = tile(unit, variant.dtype, lambda emit, leaf, a, b, c, d: emit.invoke(leaf, a, b, c, d))
-
-    drain = tile(unit, variant.dtype, _drain)
+    drain = tile(unit, variant.dtype, lambda emit, _: emit.drain())
 
     @register_jitable(inline="always")  # type: ignore[untyped-decorator]
     def fill_tables(program: Any, arena: int, frame: int, plane: int) -> None:

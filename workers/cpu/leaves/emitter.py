@@ -118,6 +118,14 @@ class Emitter:
         pointer = self._pointer(function, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)))
         self.builder.call(pointer, [argument.value for argument in arguments])
 
+    def attempt(self, fault: Scalar, function: Scalar, *arguments: Index) -> None:
+        """Calls a function that gives zero or a code, which is then stored at `fault`."""
+        pointer = self._pointer(function, ir.FunctionType(I32, [I64] * len(arguments)))
+        given = self.builder.call(pointer, [self.index(each).value for each in arguments])
+        code = Scalar(self.builder, given).cast("zext", I64)
+        with self.when(code > 0, likely=False):
+            self.store(fault, code)
+
     def pin(self, value: Vector) -> Vector:
         """Keeps pinned values in the order that they were emitted in.
 
@@ -173,6 +181,10 @@ class Emitter:
         pointer = self._pointer(address, value.value.type)
         store = self.builder.store(value.value, pointer, align=self.unit.width)
         store.set_metadata("nontemporal", self.builder.module.add_metadata([I32(1)]))
+
+    def drain(self) -> None:
+        """Streamed stores are visible to other threads only after this."""
+        self.builder.fence("seq_cst")
 
     def prefetch(self, address: Scalar) -> None:
         """Asks for a cache line to be brought to L2. Any address is safe."""

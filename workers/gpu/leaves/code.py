@@ -8,17 +8,11 @@ from typing import Any, NamedTuple, TypeVar, final
 import numpy as np
 
 from haloband.workers.gpu.runtime import INTERPRETED
+from haloband.workers.gpu.script import Address
 from haloband.workers.operand import Operand
 
 T = TypeVar("T")
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
-
-
-class Address(NamedTuple):
-    """Bytes past an address that is only known when a strip runs."""
-
-    slot: int
-    offset: int = 0
 
 
 class Source(NamedTuple):

@@ -14,13 +14,14 @@ from haloband.planner.graph import FLOAT64
 from haloband.planner.ops import Fourier
 from haloband.planner.ranges import AXES, COLUMNS, ROWS
 from haloband.workers.gpu.leaves import gather
-from haloband.workers.gpu.leaves.code import INT32, INT64, Address, Call, Value
+from haloband.workers.gpu.leaves.code import INT32, INT64, Call, Value
 from haloband.workers.gpu.leaves.reader import Reader
-from haloband.workers.gpu.leaves.site import Site
+from haloband.workers.gpu.leaves.site import INPUTS, Site
 from haloband.workers.gpu.leaves.view import Place
+from haloband.workers.gpu.script import Address
 
-WORK, PAIRS, EXTREMES = -3, -2, -1
-"""Slots: a batch of transforms, the numbers of its pairs, and the table of all pairs' extremes."""
+WORK, PAIRS, EXTREMES = range(3)
+"""Slots, after the inputs': a batch of transforms, its pairs' numbers, and all pairs' extremes."""
 PEAK, SMALLEST, FAINTEST, NEGATIVE, HIGHEST, LOWEST = range(6)
 """Of a pair's samples: sizes, the least peak of a cell, and whether any is negative. Then the
 sizes of its results. Each is held as an integer's maximum; see `extremes`."""
@@ -90,7 +91,7 @@ class Pairs:
         x, rest = code.program().digit(code.number("across", across))
         y, self.slot = rest.digit(code.number("down", down))
         self.y, self.x = y * CELL + code.lanes(CELL, 0, 2), x * wide + code.lanes(wide, 1, 2)
-        self.pair = code.pointer(Address(PAIRS), INT32, 4).plus(self.slot).load()
+        self.pair = self._slot(PAIRS, INT32, 4).plus(self.slot).load()
         return down * across
 
     def _halves(self, size: tuple[int, int]) -> list[Place]:
@@ -106,14 +107,18 @@ class Pairs:
             for each in (x, x + op.outputs(COLUMNS))
         ]
 
+    def _slot(self, number: int, dtype: np.dtype[Any], aligned: int = 16) -> Value:
+        address = Address(INPUTS + len(self.reader.site.stage.inputs) + number)
+        return self.code.pointer(address, dtype, aligned)
+
     def _work(self) -> Value:
         code, (rows, columns) = self.code, self.op.transform
         at = (self.slot.to(INT64) * rows + self.y) * columns + self.x
-        work = code.pointer(Address(WORK), self.dtype)
+        work = self._slot(WORK, self.dtype)
         return work.plus(at.new(f"{at}[:, :, None]") * 2 + code.lanes(2, 2, 3))
 
     def _note(self, figure: int, first: Value, second: Value) -> None:
-        table = self.code.pointer(Address(EXTREMES), first.dtype)
+        table = self._slot(EXTREMES, first.dtype)
         entry = table.plus(self.pair * (LOWEST + 1) + figure)
         self.code.do(f"tl.atomic_max({entry}, {first.at_least(second).most()}, sem='relaxed')")
 

@@ -9,7 +9,8 @@ import numpy as np
 from haloband.planner.graph import FLOAT32
 from haloband.planner.ranges import Span
 from haloband.workers.functions import integer_range, marked
-from haloband.workers.gpu.leaves.code import INT32, INT64, Address, Value
+from haloband.workers.gpu.leaves.code import INT32, INT64, Value
+from haloband.workers.gpu.script import Address
 
 BYTE = np.dtype(np.uint8)
 
