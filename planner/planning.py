@@ -138,9 +138,10 @@ class Planner:
         """The plan that keeps the `chosen` nodes, besides those that must be kept."""
         kept = shared_results(self.recipe, chosen) if chosen else self.shared
         if self.source.on_card and self.target.on_card:
-            plan = self._plan(kept, ON_CARD)
-            if plan.device_memory <= (self.options.device_memory or math.inf):
-                return plan
+            with suppress(TooLittleMemoryError):
+                plan = self._plan(kept, ON_CARD)
+                if plan.device_memory <= (self.options.device_memory or math.inf):
+                    return plan
         return self._plan(kept, KEPT)
 
     def _plan(self, kept: set[Node], between: Storage) -> Plan:

@@ -1,6 +1,6 @@
 """A filter from host array to host array, beside the bus alone and beside CuPy.
 
-python -m benchmarks.gpu.bus [--side 16384]
+python -m benchmarks.gpu.bus [--sides 2048 4096 8192 16384]
 
 The bus moves the same bytes between pinned memory and the card: up and then down, and also both
 ways at once, which no filter can beat.
@@ -8,6 +8,7 @@ ways at once, which no filter can beat.
 
 import argparse
 from functools import partial
+from itertools import product
 
 import cupy
 import numpy as np
@@ -38,30 +39,33 @@ def works(image: np.ndarray) -> dict[str, Work]:
             target.copy_(there[1], non_blocking=True)
 
     blur = partial(hb.gaussian_filter, sigma=2, dtype="same", device="cuda")
+    dense = partial(hb.correlate, image, dtype="same", device="cuda", normalize=True)
+    kernels = {size: np.random.default_rng(size).random((size, size)) for size in (3, 31)}
     return {
         "bus in turn": partial(bus, streams[0], streams[0]),
         "bus at once": partial(bus, *streams),
-        "haloband": partial(blur, image),
-        "haloband, fresh pages": lambda: blur(image, out=np.empty_like(image)),
-        "haloband, pinned arrays": partial(blur, here[0], out=here[1]),
-        "haloband on the CPU": partial(blur, image, device="cpu"),
-        "CuPy": lambda: ndimage.gaussian_filter(cupy.asarray(image), 2).get(),
+        "Gaussian 2": partial(blur, image),
+        "Gaussian 2, fresh pages": lambda: blur(image, out=np.empty_like(image)),
+        "Gaussian 2, pinned arrays": partial(blur, here[0], out=here[1]),
+        "Gaussian 2 on the CPU": partial(blur, image, device="cpu"),
+        "Gaussian 2 by CuPy": lambda: ndimage.gaussian_filter(cupy.asarray(image), 2).get(),
+        "Gaussian 10": partial(blur, image, sigma=10),
+        **{f"dense {size}": partial(dense, kernel) for size, kernel in kernels.items()},
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--side", type=int, default=16384)
-    side = parser.parse_args().side
+    parser.add_argument("--sides", type=int, nargs="+", default=[2048, 4096, 8192, 16384])
     timing.describe()
-    for dtype in ("float32", "uint16"):
+    for dtype, side in product(("float32", "uint16"), parser.parse_args().sides):
         image = np.random.default_rng(0).integers(0, 4096, (side, side), np.uint16).astype(dtype)
         times = timing.best_times(works(image))
-        print(f"Gaussian 2 on {side}² {dtype}")
+        print(f"{side}² {dtype}")
         for name, seconds in times.items():
             turn, once = (times[f"bus {how}"] / seconds for how in ("in turn", "at once"))
             shares = f"{turn:4.0%} of the bus in turn, {once:4.0%} at once"
-            print(f"  {name:24} {seconds * 1e3:7.1f} ms  {shares}")
+            print(f"  {name:26} {seconds * 1e3:7.2f} ms  {shares}", flush=True)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from haloband.planner.gpu.schedule import Schedule, schedule
 from haloband.planner.graph import Node, Spread
 from haloband.planner.layers.resampling import Resample
-from haloband.planner.layers.statistics import Percentiles
+from haloband.planner.layers.statistics import Percentiles, SortedPercentiles
 from haloband.planner.ops import Fourier, Pad, Pair, Window
 from haloband.planner.ranges import AXES, COLUMNS, ROWS, Span, ceil_to
 from haloband.planner.recipe import Recipe
@@ -23,6 +23,8 @@ BATCH_SAMPLES = 8 << 20
 """Complex samples that are transformed together, unless one pair of tiles has more."""
 EXACT_SHARE = 8
 """The exact path takes a batch that is this many times smaller."""
+SORTING = 16
+"""Copies of the planes that PyTorch sorts."""
 
 
 class Arena(NamedTuple):
@@ -116,9 +118,13 @@ class Need:
         stage, (frames, rows, columns) = self._stage, shape
         sent, returned = crossing_bytes(self._recipe, stage, shape)
         # Percentiles are counted on the card, through copies of the strip.
-        copies = 8 * isinstance(stage.statistic and stage.statistic.op, Percentiles)
+        op = stage.statistic and stage.statistic.op
+        copies = 8 * isinstance(op, Percentiles)
         total = self._buffers * (sent + returned) + max(self._buffers, 1) * copies * returned
         if not self._buffers:
+            if isinstance(op, SortedPercentiles):
+                # Whole planes are sorted there, with an index for each sample.
+                total += SORTING * frames * stage.output.channels * op.plane
             total += self._copied(sent, returned, whole=rows >= stage.output.size[ROWS])
         for need in self._earlier:
             node = need._stage.output

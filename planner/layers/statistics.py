@@ -38,8 +38,15 @@ class Peak(Statistic):
         return "whole-image max"
 
 
+class Ranking(Statistic):
+    """It is gathered from the samples themselves, which no leaf can fold first."""
+
+    def __str__(self) -> str:
+        return "whole-image percentiles"
+
+
 @dataclass(frozen=True, eq=False)
-class Percentiles(Statistic):
+class Percentiles(Ranking):
     """One pass of a radix search. A second input is the pass before.
 
     The last pass gives each channel's first percentile, and then each channel's second.
@@ -54,12 +61,9 @@ class Percentiles(Statistic):
         """For each channel: four histograms, as a strip counts them and as they are added up."""
         return 16 * itemsize << DIGIT
 
-    def __str__(self) -> str:
-        return "whole-image percentiles"
-
 
 @dataclass(frozen=True, eq=False)
-class SortedPercentiles(Statistic):
+class SortedPercentiles(Ranking):
     """What the last pass of `Percentiles` gives, in one pass."""
 
     percents: tuple[float, float]
@@ -70,9 +74,6 @@ class SortedPercentiles(Statistic):
 
     def scratch(self, itemsize: int) -> int:
         return 3 * self.plane
-
-    def __str__(self) -> str:
-        return "whole-image percentiles"
 
 
 def is_whole_image(node: Node) -> bool:

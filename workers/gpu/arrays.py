@@ -9,14 +9,12 @@ import numpy as np
 import torch
 
 from haloband.planner.errors import RefusedError
-from haloband.planner.image import ON_CARD, Array, Image
+from haloband.planner.image import Array
 from haloband.planner.plan import Plan
-from haloband.workers.engine import Window
 from haloband.workers.executor import Ledger
-from haloband.workers.formats.arrays import ArrayImage
 from haloband.workers.gpu.card import NUMPY_TYPES, TORCH_TYPES, card_of
-from haloband.workers.gpu.engine import CardLeaves, enough_memory
-from haloband.workers.gpu.program import Program
+from haloband.workers.gpu.chain import TensorImage, chain
+from haloband.workers.gpu.engine import enough_memory
 from haloband.workers.results import require_apart
 from haloband.workers.threads import Threads
 
@@ -62,26 +60,20 @@ def like(original: Any, result: torch.Tensor) -> Any:
     return library.from_dlpack(result) if hasattr(library, "from_dlpack") else result
 
 
-class TensorImage(ArrayImage):
-    def __init__(self, image: Image, tensor: Any) -> None:
-        self.image, self.array, self.storage = image, tensor, ON_CARD
-        self._arranged = image.arrange(tensor.detach(), torch.permute)
-
-
 class Resident:
     """A plan for tensors of one layout. It queues its work on the current stream, and returns."""
 
     def __init__(self, plan: Plan, source: torch.Tensor, out: torch.Tensor | None) -> None:
         result = plan.recipe.result
         self._plan, self._device, self._dtype = plan, source.device, TORCH_TYPES[result.dtype]
-        self._leaves = CardLeaves(plan, card_of(source.device))
+        self._card = card_of(source.device)
+        self._chain = chain(plan, self._card)
         last = source.ndim == len(result.shape) == 4 and source.is_contiguous(
             memory_format=torch.channels_last
         )
         self._format = (
             torch.channels_last if last and not source.is_contiguous() else torch.contiguous_format
         )
-        self._strips: list[tuple[Program, int, int]] | None = None
         if out is None:
             return
         if out.device != source.device or (out.shape, out.dtype) != (result.shape, self._dtype):
@@ -101,7 +93,7 @@ class Resident:
                 raise RefusedError("out requires grad, which haloband does not give: detach it")
             # Autograd then notices if it had saved the old samples.
             torch.autograd.graph.increment_version(out)
-        with self._leaves.card.current(), enough_memory(self._leaves.card):
+        with self._card.current(), enough_memory(self._card):
             if out is None:
                 out = torch.empty(
                     self._plan.shape,
@@ -109,48 +101,16 @@ class Resident:
                     device=self._device,
                     memory_format=self._format,
                 )
-            if self._strips is None:
-                self._strips = self._direct(source, out)
-            for program, written, read in self._strips:
-                program.run([0, 0, out.data_ptr() + written, source.data_ptr() + read])
-            if not self._strips:
+            if self._chain:
+                self._chain(source, out)
+            else:
                 recipe = self._plan.recipe
                 ledger = Ledger(self._plan, TensorImage(recipe.result, out), counts=False)
                 Threads().execute(TensorImage(recipe.source, source), ledger)
         return out
 
     def wait(self) -> None:
-        self._leaves.card.wait()
-
-    def _direct(self, source: torch.Tensor, out: torch.Tensor) -> list[tuple[Program, int, int]]:
-        """Each strip's program and offsets, if no strip needs more than these; or else none.
-
-        A small filter takes less time on the card than a band takes to find its windows.
-        """
-        plan, recipe, stage = self._plan, self._plan.recipe, self._plan.stages[-1]
-        if len(plan.stages) > 1 or source.is_complex():
-            return []
-        reader, writer = TensorImage(recipe.source, source), TensorImage(recipe.result, out)
-        strips = []
-        for band in range(plan.bands):
-            for _, _, box in plan.strips(plan.phases[0], band):
-                ((_, rows, columns),) = stage.windows(box.rows, box.columns)
-                if len(rows) > 1:
-                    return []
-                piece: Any = reader.read(box._replace(rows=rows[0], columns=columns))
-                target: Any = writer.buffer(box)
-                windows, marker = [Window(tuple(rows), columns, [piece])], recipe.result.nodata
-                prepared = self._leaves.prepare(
-                    stage, windows, box.rows, box.columns, target, marker, False
-                )
-                strips.append(
-                    (
-                        prepared.program,
-                        target.data_ptr() - out.data_ptr(),
-                        piece.data_ptr() - source.data_ptr(),
-                    )
-                )
-        return strips
+        self._card.wait()
 
 
 def _outline(tensor: torch.Tensor) -> Array:

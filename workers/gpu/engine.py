@@ -13,7 +13,7 @@ import torch
 from haloband.planner.errors import JobError
 from haloband.planner.gpu.memory import ALIGNMENT
 from haloband.planner.image import Array, Box
-from haloband.planner.layers.statistics import Percentiles
+from haloband.planner.layers.statistics import Percentiles, Ranking
 from haloband.planner.ops import Input
 from haloband.planner.plan import Plan
 from haloband.planner.ranges import Span, merged
@@ -61,7 +61,7 @@ class CardLeaves:
 
     def blank(self, stage: Stage, box: Box) -> Array:
         if stage.statistic:
-            on_card = isinstance(stage.statistic.op, Percentiles)
+            on_card = isinstance(stage.statistic.op, Ranking if self._on_card else Percentiles)
         else:
             on_card = self._on_card and stage.output.size != (1, 1)
         return blank(stage, box, self.card.empty if on_card else np.empty)

@@ -5,12 +5,13 @@ a digit at a time, by keys that sort as the numbers do.
 """
 
 import functools
+import sys
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from haloband.planner.image import Array
+from haloband.planner.image import Array, on_host
 from haloband.planner.layers.statistics import DIGIT, Percentiles, SortedPercentiles
 from haloband.workers.statistics.base import Found, Gatherer, tallied
 
@@ -48,23 +49,31 @@ def _pixels(samples: Array, searches: list[Search]) -> Array:
 
 
 class Sorting(Gatherer):
-    """A part is the samples themselves."""
+    """A part is the samples themselves. Those on a GPU stay there."""
 
     def part(self, samples: Array) -> Array:
         return samples.reshape(*samples.shape[:2], -1)
 
     def combined(self, a: Array, b: Array) -> Array:
-        return np.concatenate([a, b], axis=2)
+        whole: Array = _library(a).concatenate([a, b], axis=2)
+        return whole
 
     def concluded(self, whole: Array) -> list[Found]:
         op, size = self.node.op, whole.shape[2]
         assert isinstance(op, SortedPercentiles)
-        ordered = whole.copy()
-        ordered.sort()
-        holes = np.count_nonzero(ordered != ordered, axis=2).ravel().tolist()
+        ordered = np.sort(whole) if isinstance(whole, np.ndarray) else whole.sort().values
+        holes = (ordered != ordered).sum(2).ravel().tolist()
         searches = [_start(op.percents, op.skips_nan, size - count, count) for count in holes]
         ranks = np.reshape([search.ranks for search in searches], (len(whole), -1, SOUGHT))
-        return list(map(Found, _pixels(np.take_along_axis(ordered, ranks, 2), searches)))
+        frames, channels, _ = np.indices(ranks.shape, sparse=True)
+        return list(
+            map(Found, _pixels(np.asarray(on_host(ordered[frames, channels, ranks])), searches))
+        )
+
+
+def _library(array: Any) -> Any:
+    """NumPy or PyTorch."""
+    return sys.modules[type(array).__module__]
 
 
 class Counting(Gatherer):

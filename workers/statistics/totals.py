@@ -3,7 +3,8 @@
 import numpy as np
 
 from haloband.planner.image import Array
-from haloband.workers.cpu.abi import SUM_BITS, SUM_DIGITS, SUM_UNIT
+from haloband.workers.cpu.abi import SUM_BITS, SUM_DIGITS, Variant
+from haloband.workers.cpu.cache import leaf_function
 from haloband.workers.statistics.base import Found, Gatherer, tallied
 
 
@@ -22,22 +23,9 @@ class Sums(Gatherer):
         return whole
 
     def concluded(self, whole: Array) -> list[Found]:
-        used = np.flatnonzero(whole[..., :SUM_DIGITS].any(axis=(0, 1))).tolist() or [0]
-        places = np.array([1 << SUM_BITS * (digit - used[0]) for digit in used], object)
-        power = SUM_BITS * used[0] + SUM_UNIT
-        totals = whole[..., used].astype(object) @ (places << max(power, 0))
-        sums = np.frompyfunc(_quotient, 2, 1)(totals, 1 << max(-power, 0)).astype(float)
-        above, below, undefined = np.moveaxis(whole[..., SUM_DIGITS:] > 0, -1, 0)
-        sums[above], sums[below], sums[undefined | (above & below)] = np.inf, -np.inf, np.nan
+        tallies, sums = whole.copy(), np.empty(whole.shape[:2])
+        leaf_function(Variant("round_sum"))(tallies.ctypes.data, sums.size, sums.ctypes.data, 0)
         return list(map(Found, sums))
-
-
-def _quotient(a: int, b: int) -> float:
-    """Rounded once."""
-    try:
-        return a / b
-    except OverflowError:
-        return np.inf if a > 0 else -np.inf
 
 
 class Peaks(Gatherer):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import haloband as hb
-from haloband.workers.gpu import program, tuning
+from haloband.workers.gpu import kernels, program, tuning
 from haloband.workers.gpu.lanes import Lane
-from haloband.workers.gpu.runtime import INTERPRETED
+from haloband.workers.gpu.runtime import INTERPRETED, is_pinned
 from tests import cases, manual, models
 from tests.networks import test_graphs as graphs
 from tests.reference import assert_same_bits
@@ -77,11 +77,11 @@ def test_a_modules_own_weights_and_layout():
 
 
 @pytest.mark.parametrize("graph", [graphs.squeeze_and_excite, graphs.style_transfer])
-def test_pixels_never_visit_the_host(graph, tmp_path, monkeypatch):
-    pipeline = hb.Pipeline(
-        [*graphs.built(graph, tmp_path)[1].steps, "standardize:percentiles=[1,99]"]
-    )
-    x, crossed, copy = noise(1, 3, 512, 512), [], Lane._move
+@pytest.mark.parametrize("mode", ["reflect", "wrap"])
+def test_pixels_never_visit_the_host(graph, mode, tmp_path, monkeypatch):
+    model = graphs.built(graph, tmp_path)[1].steps
+    pipeline = hb.Pipeline([f"laplace:mode={mode}", *model, "standardize:percentiles=[1,99]"])
+    x, crossed, copy, fetch = noise(1, 3, 512, 512), [], Lane._move, torch.Tensor.cpu
     expected, there = pipeline(x), on_card(x)
 
     def noting(lane, lines, *others, **how):
@@ -89,6 +89,7 @@ def test_pixels_never_visit_the_host(graph, tmp_path, monkeypatch):
         copy(lane, lines, *others, **how)
 
     monkeypatch.setattr(Lane, "_move", noting)
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda it: crossed.append(it.nbytes) or fetch(it))
     result = pipeline(there, bands=2)
     assert 0 < max(crossed) < x.nbytes / 20
     assert_same_bits(result.cpu().numpy(), expected)
@@ -122,6 +123,7 @@ def test_a_tensor_past_two_billion_samples():
     "steps",
     [
         ["gaussian:sigma=10"],
+        ["sobel", "gaussian:sigma=6,mode=wrap"],
         [{"op": "correlate", "kernel": noise(41, 41)}],
         [
             {"op": "conv2d", "weight": noise(32, 1, 3, 3)},
@@ -164,7 +166,11 @@ def test_no_tile_changes_a_bit_and_choices_are_kept(precision, tmp_path, monkeyp
 def test_pinned_arrays(shape):
     image = noise(*shape)
     source, out = (torch.from_numpy(each).pin_memory().numpy() for each in (image, image * 0))
-    assert_same_bits(hb.gaussian_filter(source, 1, out=out, bands=2), hb.gaussian_filter(image, 1))
+    assert [*map(is_pinned, (source, out[5:9], image))] == [True, True, False]
+    for steps in (["gaussian:sigma=1"], ["standardize"]):
+        pipeline = hb.Pipeline(steps)
+        expected = pipeline(image, bands=2)
+        assert_same_bits(pipeline(source, out=out, bands=2), expected)
 
 
 def test_out_may_lie_between_the_inputs_rows_and_autograd_sees_it_change():
@@ -185,6 +191,36 @@ def test_a_wrapped_tensor_stays_in_its_budget():
     torch.cuda.reset_peak_memory_stats()
     hb.uniform_filter(image, 3, mode="wrap", bands=2, device_memory=budget, out=out)
     assert torch.cuda.max_memory_allocated() - idle <= budget
+
+
+@pytest.mark.parametrize("shape", [(40, 3, 700, 700), (300, 1, 50, 50), (1, 1, 5000, 5000)])
+@pytest.mark.parametrize("step", ["standardize", "standardize:percentiles=[1,99]"])
+def test_statistics_of_a_tensor_stay_in_their_budget(step, shape):
+    image, budget, pipeline = on_card(noise(*shape)), 200 << 20, hb.Pipeline([step])
+    out = torch.empty_like(image)
+    idle = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    pipeline(image, axes="NCYX", device_memory=budget, out=out)
+    assert torch.cuda.max_memory_allocated() - idle <= budget
+    assert_same_bits(out.cpu().numpy(), pipeline(noise(*shape), axes="NCYX"))
+
+
+def test_a_launch_that_fails_ends_its_job_alone(monkeypatch):
+    image, load = noise(2000, 2000), kernels.kernel
+    with monkeypatch.context() as patch:
+        patch.setattr(kernels, "kernel", lambda *given: load(*given)._replace(threads=1 << 20))
+        for array in (image, on_card(image)):
+            with pytest.raises(hb.JobError, match="the GPU failed"):
+                hb.Pipeline(["abs"])(array)
+    assert_same_bits(hb.Pipeline(["abs"])(image), image)
+
+
+def test_a_new_thread_may_make_the_first_call():
+    image = on_card(noise(50, 70))
+    expected = hb.gaussian_filter(image, 1)
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(hb.gaussian_filter, image, 1).result()
+    assert torch.equal(result, expected)
 
 
 def test_jobs_on_several_threads_and_in_inference_mode():

@@ -7,6 +7,7 @@ import torch
 import haloband as hb
 from haloband.workers.gpu.card import card_of
 from haloband.workers.gpu.histogram import histograms
+from haloband.workers.gpu.lanes import Lane
 from haloband.workers.statistics.base import tallied
 from tests import models, reference
 from tests.networks import test_graphs as graphs
@@ -141,6 +142,18 @@ def test_any_layout_crosses_the_bus(layout, axes):
     out = layout(np.zeros_like(image))
     pipeline(layout(image), axes=axes, out=out, bands=2)
     assert_same_bits(out, pipeline(image, axes=axes, device="cpu"))
+
+
+@pytest.mark.parametrize("step", ["laplace:mode=wrap", "box:size=[1,170]"])
+def test_a_conveyor_serves_other_arrays_of_the_same_layout(step, monkeypatch):
+    images, pipeline = noise(2, 3, 40)[:, :, 3:], hb.Pipeline([step])
+    options = {"bands": 3, "workers": 2}
+    assert hb.plan(images[0], pipeline, **options).conveyed
+    # Samples of the other byte order are copied on their way, by bands.
+    expected = [pipeline(image.astype(">f4")) for image in images]
+    monkeypatch.setattr(Lane, "_move", None)
+    results = [pipeline(image, **options) for image in images]
+    assert_same_bits(np.array(results), np.array(expected))
 
 
 def test_the_largest_float32_stays_finite_under_small_weights():

@@ -1,6 +1,8 @@
 """Statistics are of the whole image, and never of a band."""
 
 import math
+from fractions import Fraction
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -86,6 +88,18 @@ def test_sums_are_exact_over_every_exponent(dtype):
     whole = sums.combined(sums.part(samples[:, :, :2]), sums.part(samples[:, :, 2:]))
     expected = [[math.fsum(plane.ravel()) for plane in frame] for frame in samples]
     assert [found.pixel.tolist() for found in sums.concluded(whole)] == expected
+
+
+def test_sums_are_rounded_once():
+    most, random = np.finfo(float).max, np.random.default_rng(0)
+    rows = [[0, 0, -0.0], [most, 2.0**969, 0], [most, most, -most], [5e-324, 1e-310, -3e-320]]
+    # Halfway between two numbers, and just to either side of that.
+    for power, sign, odd in zip(range(-1020, 1000, 3), cycle([1, -1]), cycle([0, 0, 2.0**-52])):
+        nudge = random.integers(-1, 2) * 2.0 ** -random.integers(54, 200)
+        rows.append(sign * np.ldexp([1 + odd, 2.0**-53, nudge], power))
+    sums = Sums(None, [])
+    (found,) = sums.concluded(sums.part(np.array(rows)[None, :, None]))
+    assert found.pixel.tolist() == [float(sum(map(Fraction, row))) for row in rows]
 
 
 def test_sums_that_are_not_finite():

@@ -3,10 +3,12 @@
 It runs pointwise steps, pooling, resizing, shuffles, depthwise layers and changes of layout.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
 from haloband.planner.gpu.schedule import Launch
+from haloband.planner.ops import Window
 from haloband.planner.ranges import COLUMNS, ROWS
 from haloband.workers.gpu.leaves.code import Call, Value
 from haloband.workers.gpu.leaves.reader import Reader
@@ -14,10 +16,18 @@ from haloband.workers.gpu.leaves.site import Site
 from haloband.workers.gpu.leaves.view import Place, Run
 
 WARPS = 4
+LONG_SUM = 64
 
 
 def choices(site: Site, launch: Launch) -> Iterator[Callable[[], Call]]:
-    for samples in (1024, 512, 2048):
+    # A few long sums leave most of the card idle, unless each thread takes only one.
+    count = (
+        site.frames * launch.node.channels * math.prod(s.size for s in site.spans[launch.target])
+    )
+    ops = (node.op for node in launch.inlined)
+    loops = any(isinstance(op, Window) and op.weights[0].size > LONG_SUM for op in ops)
+    sparse = loops and count < 2048 * site.card.processors
+    for samples in (128, 256, 512) if sparse else (1024, 512, 2048):
         yield partial(_call, site, launch, samples)
 
 
