@@ -7,7 +7,7 @@ from typing import NamedTuple
 from haloband.planner.gpu.schedule import Schedule, schedule
 from haloband.planner.graph import Node, Spread
 from haloband.planner.layers.resampling import Resample
-from haloband.planner.layers.statistics import Percentiles, SortedPercentiles
+from haloband.planner.layers.statistics import BINS, Percentiles, SortedPercentiles
 from haloband.planner.ops import Fourier, Pad, Pair, Window
 from haloband.planner.ranges import AXES, COLUMNS, ROWS, Span, ceil_to
 from haloband.planner.recipe import Recipe
@@ -23,6 +23,8 @@ BATCH_SAMPLES = 8 << 20
 """Complex samples that are transformed together, unless one pair of tiles has more."""
 EXACT_SHARE = 8
 """The exact path takes a batch that is this many times smaller."""
+HISTOGRAMS = 8
+"""That a plane is counted into."""
 SORTING = 16
 """Copies of the planes that PyTorch sorts."""
 
@@ -117,10 +119,12 @@ class Need:
     def __call__(self, shape: tuple[int, int, int]) -> int:
         stage, (frames, rows, columns) = self._stage, shape
         sent, returned = crossing_bytes(self._recipe, stage, shape)
-        # Percentiles are counted on the card, through copies of the strip.
         op = stage.statistic and stage.statistic.op
-        copies = 8 * isinstance(op, Percentiles)
-        total = self._buffers * (sent + returned) + max(self._buffers, 1) * copies * returned
+        total = self._buffers * (sent + returned)
+        if stage.statistic:
+            # A strip stays on the card to be counted, into a table that is then summed.
+            counts = 16 * HISTOGRAMS * BINS * isinstance(op, Percentiles)
+            total += max(self._buffers, 1) * counts + returned * (not self._buffers)
         if not self._buffers:
             if isinstance(op, SortedPercentiles):
                 # Whole planes are sorted there, with an index for each sample.

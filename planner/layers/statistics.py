@@ -16,6 +16,8 @@ GPU_FOLD = 256
 """A GPU then combines this many columns, so that little crosses the bus."""
 DIGIT = 16
 """Bits of a percentile that each pass over the image settles."""
+BINS = (1 << DIGIT) + 1
+"""Of a histogram: one for each digit, and then one for NaN."""
 SORTED = 1 << 19
 """A plane of up to this many samples is no larger than its histograms, so it is sorted instead."""
 

@@ -2,13 +2,16 @@
 
 import ctypes
 import math
-from concurrent.futures import ThreadPoolExecutor
+import signal
+import threading
+import time
 
 import numpy as np
 import pytest
 
 from haloband.planner.gpu.memory import RING_BYTES
 from haloband.workers.cpu.abi import LANE, RING_SLOTS
+from haloband.workers.gpu.porters import Porter
 from haloband.workers.gpu.relay import Calls, Lines
 from haloband.workers.gpu.script import Address, Script
 
@@ -80,24 +83,32 @@ def test_a_fault_ends_a_script():
     assert len(card.queued) == 1
 
 
-def test_threads_share_a_scripts_runs():
-    sent, taken = np.arange(40 * 16, dtype=np.int32).reshape(40, 1, 1, 1, 16), np.zeros(1, np.int64)
-    cards, there = [LateCard() for _ in range(3)], np.zeros_like(sent)
-    lines = Lines(sent[0], 3, 64)
-    script = Script(
-        *(
-            [lines.move(cards[0].calls, Address(0, at), Address(1, at), up=True, pinned=True)]
-            for at in range(0, sent.nbytes, 64)
-        )
+def test_threads_share_a_scripts_runs_whatever_signals_come():
+    sent, card = np.arange(200 * 16, dtype=np.int32).reshape(200, 1, 1, 1, 16), LateCard()
+    there, lines, threads = np.zeros_like(sent), Lines(sent[0], 3, 64), set()
+
+    @FUNCTION
+    def queue(*copy):
+        threads.add(threading.get_ident())
+        for thread in threads:
+            signal.pthread_kill(thread, signal.SIGUSR1)
+        card.queued.append(copy)
+        time.sleep(0.001)
+        return 0
+
+    calls = card.calls._replace(queue=ctypes.cast(queue, ctypes.c_void_p).value)
+    moves = (
+        lines.move(calls, Address(0, at), Address(1, at), up=True, pinned=True)
+        for at in range(0, sent.nbytes, 64)
     )
-
-    def play(card, most):
-        slots = [sent.ctypes.data, there.ctypes.data]
-        return script.play(slots, 0, card.lane.ctypes.data, taken.ctypes.data, most)
-
-    assert (play(cards[0], 7), len(cards[0].queued)) == (0, 7)
-    with ThreadPoolExecutor(3) as pool:
-        assert not any(pool.map(play, cards, [40] * 3))
-    assert len(set(cards[0].queued)) == len(cards[0].queued) == 40
-    cards[0].run(40)
+    script, porters = Script(*([move] for move in moves)), [Porter(int), Porter(int)]
+    players = [(0, card.lane.ctypes.data, sent.ctypes.data, there.ctypes.data)] * 3
+    before = signal.signal(signal.SIGUSR1, lambda *_: None)
+    try:
+        assert [script.share(porters, players) for _ in range(2)] == [0, 0]
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert (len(threads), len(card.queued), len(set(card.queued))) == (3, 400, 200)
+    card.done = 0
+    card.run(200)
     assert np.array_equal(there, sent)

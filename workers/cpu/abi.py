@@ -99,6 +99,12 @@ the last. The host's lines lie along up to three axes. On the card they are `pit
 RING_SLOTS = 4
 LANE = np.dtype([*_integers("ring slot"), ("events", np.int64, RING_SLOTS)])
 """Pinned slots of `slot` bytes, and an event for each."""
+SEMAPHORE = 64
+"""Bytes, with room to spare."""
+PORTER = np.dtype(
+    [*((name, np.uint8, SEMAPHORE) for name in ("go", "done")), *_integers("wait post call")]
+)
+"""A thread that makes a `call` for another. `wait` and `post` are the semaphores' functions."""
 
 
 class Access(NamedTuple):

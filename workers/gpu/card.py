@@ -55,13 +55,13 @@ class Card:
             self.processors = facts.multi_processor_count
             self.shared_bytes = facts.shared_memory_per_block_optin
         self._constants, self._computing = Stream(self.device), Stream(self.device)
-        self._context, self._turn = runtime.context(number), threading.RLock()
+        self.context, self._turn = runtime.context(number), threading.RLock()
 
     def current(self) -> AbstractContextManager[Any]:
         if not INTERPRETED and torch.cuda.current_device() != self.number:
             other: AbstractContextManager[Any] = torch.cuda.device(self.number)
             return other
-        runtime.enter(self._context)
+        runtime.enter(self.context)
         return contextlib.nullcontext()
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:

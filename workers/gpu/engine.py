@@ -147,7 +147,7 @@ class CardLeaves:
         program, helds, (*starts, counter, result, end) = prepared
         apart = all(held.size for held in helds)
         with (
-            lanes.borrowed(self.card) as lane,
+            lanes.borrowed(self.card) as (lane,),
             lane.stream.current() if apart else contextlib.nullcontext(),
         ):
             lane.reserve(end)

@@ -5,6 +5,7 @@ import mmap
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from haloband.workers.gpu import runtime
 from haloband.workers.gpu.card import Card, Stream
 from haloband.workers.gpu.held import Held
 from haloband.workers.gpu.leaves.view import BYTE
+from haloband.workers.gpu.porters import Porter
 from haloband.workers.gpu.relay import Lines
 from haloband.workers.gpu.script import Script
 
@@ -35,6 +37,10 @@ class Lane:
         self.address: int = self._record.ctypes.data
         """As scripts know it."""
         self.release()
+
+    @cached_property
+    def porter(self) -> Porter:
+        return Porter(lambda: runtime.enter(self._card.context))
 
     def release(self) -> None:
         self._block, self._size = None, 0
@@ -71,20 +77,22 @@ _lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def borrowed(card: Card) -> Iterator[Lane]:
+def borrowed(card: Card, count: int = 1) -> Iterator[list[Lane]]:
     """Lanes last as long as the process. There are as many as have been needed at once."""
     with card.current():
         with _lock:
-            lane = _idle[card].pop() if _idle[card] else Lane(card)
+            idle = _idle[card]
+            idle += (Lane(card) for _ in range(count - len(idle)))
+            lanes, idle[-count:] = idle[-count:], []
         try:
-            yield lane
+            yield lanes
         except BaseException:
             # Copies may still be under way, to memory that is about to be freed.
             card.drain()
             raise
         finally:
             with _lock:
-                _idle[card].append(lane)
+                idle += lanes
 
 
 def release(card: Card) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from haloband.planner.image import Array, on_host
-from haloband.planner.layers.statistics import DIGIT, Percentiles, SortedPercentiles
+from haloband.planner.layers.statistics import BINS, DIGIT, Percentiles, SortedPercentiles
 from haloband.workers.statistics.base import Found, Gatherer, tallied
 
 SOUGHT = 4
@@ -91,7 +91,7 @@ class Counting(Gatherer):
             from haloband.workers.gpu.histogram import histograms
 
             return histograms(samples, prefixes, self.op.settled)
-        bins = (prefixes.shape[2], (1 << DIGIT) + 1)
+        bins = (prefixes.shape[2], BINS)
         return tallied("histogram", samples, bins, prefixes.ctypes.data, self.op.settled)
 
     def combined(self, a: Array, b: Array) -> Array:

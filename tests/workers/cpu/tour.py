@@ -92,6 +92,6 @@ if __name__ == "__main__":
         for job in jobs():
             job.run(workers=2)
     # These feed a GPU, and have tests of their own.
-    for leaf in ("play", "launch", "relay"):
+    for leaf in ("play", "launch", "relay", "rally"):
         cache.leaf_address(Variant(leaf))
     print(host_unit().name, *sorted({variant.leaf for variant in cache._addresses}))

@@ -173,7 +173,7 @@ def test_padding_before_a_shuffle(tmp_path):
 def test_digits_are_counted_as_on_the_cpu(prefixes, dtype):
     samples, settled = noise(2, 3, 40, 50).astype(dtype), 16 * (len(prefixes) > 1)
     samples[0, 1, :2] = np.nan
-    sought = np.tile(prefixes, (2, 3, 1))
+    sought, samples = np.tile(prefixes, (2, 3, 1)), samples[:, :, 1:, ::2]
     expected = tallied("histogram", samples, (len(prefixes), 65537), sought.ctypes.data, settled)
     assert expected.any()
     counted = histograms(torch.from_numpy(samples).to(card_of().device), sought, settled)

@@ -7,13 +7,11 @@ counted. Each prefix has a tally for every digit and one more, where a first pas
 
 import numpy as np
 
-from haloband.planner.layers.statistics import DIGIT
+from haloband.planner.layers.statistics import BINS, DIGIT
 from haloband.workers.cpu.abi import Variant
 from haloband.workers.cpu.leaves.emitter import Leaf, integers_at
 from haloband.workers.cpu.leaves.tally import tally
 from haloband.workers.cpu.unit import Unit
-
-BINS = (1 << DIGIT) + 1
 
 
 def build(unit: Unit, variant: Variant) -> Leaf:
