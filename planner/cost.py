@@ -2,9 +2,10 @@
 
 import math
 
+from haloband.planner.gpu.schedule import by_cufft
 from haloband.planner.graph import Node
 from haloband.planner.methods import GPU_TRANSFORM_WORK
-from haloband.planner.ops import Conv, Fourier, Pad, Pointwise
+from haloband.planner.ops import Conv, Pad, Pointwise
 from haloband.planner.ranges import COLUMNS, ROWS
 from haloband.planner.stages import Stage
 
@@ -22,8 +23,10 @@ GPU_BYTES = 2.5e12
 GPU_LAUNCH = 10e-6
 GPU_HANDOVER = 0.001
 """A strip for a GPU holds the interpreter's lock for longer."""
-CONVEYOR_HANDOVER = 150e-6
+CONVEYOR_HANDOVER = 40e-6
 """A conveyor's strips do not, but its threads start one after another."""
+CONVEYOR_THREADS = 12
+"""These fill the bus. More only wait for each other in CUDA's driver."""
 
 
 def barrier(cluster: str | None) -> float:
@@ -65,6 +68,6 @@ def strip_seconds(stage: Stage, frames: int, rows: int, columns: int) -> float:
 def _gpu_seconds(node: Node, *, half: bool) -> float:
     """Of one sample."""
     op = node.op
-    work = 1.3 * GPU_TRANSFORM_WORK if isinstance(op, Fourier) else op.work()
+    work = 1.3 * GPU_TRANSFORM_WORK if by_cufft(node) else op.work()
     kind = ("float16" if half else "float32") if isinstance(op, Conv) else "stencil"
     return max(work / GPU_MULTIPLY_ADDS[kind], 2 * node.dtype.itemsize / GPU_BYTES)

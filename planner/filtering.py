@@ -72,7 +72,8 @@ def correlate(signal: Signal, kernel: Kernel, edges: Edges, *, fill_holes: bool)
             )
         rows, columns = (g.resampled(Fraction(b)) for g, b in zip(grid, edges.before, strict=True))
         grid = (rows, columns)
-    method = methods.choose(kernel, size, node.dtype.itemsize, device_of(node), holes=signal.holes)
+    job = methods.Job(size, node.dtype.itemsize, device_of(node))
+    method = methods.choose(kernel, job, holes=signal.holes)
     extended = edges.extend(node)
     if signal.is_complex and edges.mode == "constant" and edges.cval:
         # The constant is real: pad with ones and zeros to find where it goes.

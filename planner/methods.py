@@ -7,11 +7,13 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from haloband.planner.boxes import BoxSum
 from haloband.planner.devices import Device
+from haloband.planner.gpu.chip import ChipFourier, fits_on_chip
 from haloband.planner.graph import Node
 from haloband.planner.image import Array
 from haloband.planner.kernels import Kernel, drifts, low_rank
@@ -25,7 +27,7 @@ from haloband.planner.ops import (
     slide_widely,
     transform_work,
 )
-from haloband.planner.ranges import Axis
+from haloband.planner.ranges import AXES, Axis, ceil_to
 
 PASS = 4.0
 """The cost of storing a row and loading it again, in multiply-adds a sample."""
@@ -58,23 +60,30 @@ class Method:
         return Method(self.work + other.work, lambda node: other.apply(self.apply(node)))
 
 
-def choose(kernel: Kernel, size: Pair, itemsize: int, device: Device, *, holes: bool) -> Method:
-    """The fastest method for a result of `size`."""
+class Job(NamedTuple):
+    size: Pair
+    """Of the whole result."""
+    itemsize: int
+    device: Device
+
+
+def choose(kernel: Kernel, job: Job, *, holes: bool) -> Method:
+    """The fastest method."""
     # Overviews are made with a 2x2 mean. As a stencil, it keeps the bits of their resume records.
-    if kernel.is_flat and not device.gpu and max(kernel.shape) != 2:
+    if kernel.is_flat and not job.device.gpu and max(kernel.shape) != 2:
         return _box(kernel.shape, kernel.weight(0, 0))
     if len(kernel.factors) == 2:
-        methods = [_two_passes(kernel, size, device)]
+        methods = [_two_passes(kernel, job)]
         if max(kernel.shape) <= 7:
-            methods.append(_one_pass(kernel.dense(), size, device))
+            methods.append(_one_pass(kernel.dense(), job))
         return min(methods, key=_work)
     matrix = kernel.factors[0]
-    best = _one_pass(matrix, size, device)
+    best = _one_pass(matrix, job)
     most = 0 if 1 in matrix.shape else max(1, int(best.work / (sum(matrix.shape) + 2 * PASS)))
-    most = min(most, GPU_TERMS) if device.gpu else most
-    terms = low_rank(matrix, most, 5e-7 if itemsize == 4 else 2e-15, signed=not holes)
+    most = min(most, GPU_TERMS) if job.device.gpu else most
+    terms = low_rank(matrix, most, 5e-7 if job.itemsize == 4 else 2e-15, signed=not holes)
     if terms:
-        separable = reduce(_sum, (_two_passes(term, size, device) for term in terms))
+        separable = reduce(_sum, (_two_passes(term, job) for term in terms))
         return min(best, separable, key=_work)
     return best
 
@@ -89,40 +98,56 @@ def _sum(left: Method, right: Method) -> Method:
     )
 
 
-def _two_passes(kernel: Kernel, size: Pair, device: Device) -> Method:
+def _two_passes(kernel: Kernel, job: Job) -> Method:
     if 1 in kernel.shape:
-        return _one_pass(kernel.dense(), size, device)
+        return _one_pass(kernel.dense(), job)
     # A GPU's thread can keep the rows that it has summed, but not see its neighbours' columns.
-    first, second = reversed(kernel.factors) if device.gpu else kernel.factors
+    first, second = reversed(kernel.factors) if job.device.gpu else kernel.factors
     if Kernel((first,)).is_flat:
         power, rest = _parted(first[0, 0])
         first, second = np.full_like(first, power), second * rest
-    return _one_pass(first, size, device).then(_one_pass(second, size, device))
+    return _one_pass(first, job).then(_one_pass(second, job))
 
 
-def _one_pass(matrix: Array, size: Pair, device: Device) -> Method:
-    return min(_candidates(matrix, size, device), key=_work)
+def _one_pass(matrix: Array, job: Job) -> Method:
+    return min((_on_a_gpu if job.device.gpu else _on_a_cpu)(matrix, job), key=_work)
 
 
-def _candidates(matrix: Array, size: Pair, device: Device) -> Iterator[Method]:
+def _on_a_cpu(matrix: Array, job: Job) -> Iterator[Method]:
     taps, is_line = np.count_nonzero(matrix), 1 in matrix.shape
-    most = GPU_TAPS["line" if is_line else "matrix"] if device.gpu else MOST_TAPS
-    flat_line = is_line and Kernel((matrix,)).is_flat
-    most = SHORT_SUM if flat_line and not device.gpu else most
-    if taps <= most and (is_line or not drifts(matrix[None])):
-        stencil = Stencil(matrix[None], skips_zeros=True)
-        yield Method(stencil.work() + PASS, lambda node: slide(node, stencil))
-        if device.gpu or flat_line:
-            return
-    if flat_line:
-        axis: Axis = 1 if matrix.shape[1] > 1 else 0
-        if device.gpu:
-            power, rest = _parted(matrix[0, 0])
-            yield _sums_of_sums(axis, matrix.size, 1, power).then(_scaling(rest))
-        else:
-            yield _box(matrix.shape, matrix[0, 0])
-    elif device.gpu or taps > (MOST_TAPS if is_line else 81):
-        yield _fourier(matrix, size, device)
+    if is_line and Kernel((matrix,)).is_flat:
+        yield _stencil(matrix) if taps <= SHORT_SUM else _box(matrix.shape, matrix[0, 0])
+        return
+    if _sums_well(matrix, MOST_TAPS):
+        yield _stencil(matrix)
+    if taps > (MOST_TAPS if is_line else 81):
+        yield _fourier(matrix, job)
+
+
+def _on_a_gpu(matrix: Array, job: Job) -> Iterator[Method]:
+    is_line = 1 in matrix.shape
+    if _sums_well(matrix, GPU_TAPS["line" if is_line else "matrix"]):
+        yield _stencil(matrix)
+    elif is_line and Kernel((matrix,)).is_flat:
+        power, rest = _parted(matrix[0, 0])
+        yield _sums_of_sums(1 if matrix.shape[1] > 1 else 0, matrix.size, 1, power).then(
+            _scaling(rest)
+        )
+    else:
+        yield _fourier(matrix, job)
+    if fits_on_chip(matrix.shape, job.itemsize) and not is_line:
+        op = ChipFourier(matrix[None])
+        covered = math.prod(ceil_to(job.size[axis], op.tile(axis)) for axis in AXES)
+        yield Method(op.work() * covered / math.prod(job.size) + PASS, lambda node: slide(node, op))
+
+
+def _sums_well(matrix: Array, most: int) -> bool:
+    return int(np.count_nonzero(matrix)) <= most and (1 in matrix.shape or not drifts(matrix[None]))
+
+
+def _stencil(matrix: Array) -> Method:
+    op = Stencil(matrix[None], skips_zeros=True)
+    return Method(op.work() + PASS, lambda node: slide(node, op))
 
 
 def _parted(weight: float) -> tuple[float, float]:
@@ -179,8 +204,9 @@ def _sums_of_sums(axis: Axis, count: int, gap: int, weight: float) -> Method:
     return min(map(in_groups, range(GPU_SUM // 2, GPU_SUM + 1)), key=_work)
 
 
-def _fourier(matrix: Array, size: Pair, device: Device) -> Method:
+def _fourier(matrix: Array, job: Job) -> Method:
     """Tiles of the size that covers the result soonest, kept small enough to bound memory."""
+    size, _, device = job
     sizes, usual, margin = (GPU_TRANSFORMS, 512, 2.0) if device.gpu else (TRANSFORMS, 768, 1.3)
     lengths, counts = [], []
     for axis, extent in enumerate(matrix.shape):

@@ -20,7 +20,7 @@ STRIP_SECONDS = 0.02
 """Strips take about this long: enough to hide their overhead, little enough to balance."""
 BUS_SECONDS = 0.005
 """The same, for arrays on their way through a GPU: the bus idles in the first and last strip."""
-CONVEYED_SECONDS = (0.00035, 0.0028)
+CONVEYED_SECONDS = (0.00017, 0.0014)
 """The least and the most on a conveyor. Threads with many strips keep both ways of the bus busy."""
 LONGEST_STRIP = 1.0
 """Seconds, unless overlap would then be too costly. Progress and cancelling wait for a strip."""

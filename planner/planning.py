@@ -11,9 +11,9 @@ from haloband.planner import cost, memory
 from haloband.planner.bands import Cores
 from haloband.planner.cutting import cut_stages, exchanges, shared_results
 from haloband.planner.errors import RefusedError
+from haloband.planner.gpu.schedule import by_cufft
 from haloband.planner.graph import Node, ordered, scales
 from haloband.planner.image import IN_MEMORY, ON_CARD, Storage
-from haloband.planner.ops import Fourier
 from haloband.planner.options import Options
 from haloband.planner.phasing import Phaser, stage_seconds
 from haloband.planner.plan import Plan
@@ -110,8 +110,8 @@ class Planner:
             and len(self.fused) == 1
             and stage.inputs == (recipe.input,)
             and recipe.source.dtype.kind != "c"
-            and not any(isinstance(node.op, Fourier) for node in stage.nodes)
-            and self.computing < self.moving + cost.CONVEYOR_HANDOVER
+            and not any(map(by_cufft, stage.nodes))
+            and self.computing < self.moving + 10 * cost.GPU_LAUNCH
         )
 
     def _useful_workers(self) -> int:
@@ -121,8 +121,9 @@ class Planner:
         if self.options.workers or self.options.bands:
             return self.workers
         handover = cost.GPU_HANDOVER if self.recipe.device.gpu else cost.HANDOVER
-        handover = cost.CONVEYOR_HANDOVER if self.conveyed else handover
         useful = (self.moving + self.computing) / (2 * handover)
+        if self.conveyed:
+            useful = min(useful * handover / cost.CONVEYOR_HANDOVER, cost.CONVEYOR_THREADS)
         if self._shares_a_card:
             useful = min(useful, 2 + 2 * self.moving / self.computing)
         return max(1, min(self.workers, int(useful)))

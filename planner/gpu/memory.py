@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from haloband.planner.gpu.schedule import Schedule, schedule
+from haloband.planner.gpu.schedule import Schedule, by_cufft, schedule
 from haloband.planner.graph import Node, Spread
 from haloband.planner.layers.resampling import Resample
 from haloband.planner.layers.statistics import BINS, Percentiles, SortedPercentiles
@@ -161,7 +161,7 @@ def _leaf_bytes(schedule: Schedule, shape: tuple[int, int, int], arenas: int) ->
         elif isinstance(node.op, Pad) and node.op.border != "constant":
             total += 5 * sum(node.size) + 16 * ALIGNMENT
         if isinstance(node.op, Fourier):
-            batch, area = pairs_at_once(node), math.prod(node.op.transform)
+            batch, area = pairs_at_once(node) * by_cufft(node), math.prod(node.op.transform)
             quick, exact = 8 * node.dtype.itemsize * batch, 112 * math.ceil(batch / EXACT_SHARE)
             transforms = max(transforms, area * max(quick, exact))
             total += 48 * area

@@ -82,6 +82,11 @@ def multiplies(node: Node) -> bool:
     return isinstance(node.op, Conv) and node.dtype == FLOAT32 and node.op.weights[0].size > 4
 
 
+def by_cufft(node: Node) -> bool:
+    """Whether it is transformed by the library, between launches that the host must steer."""
+    return type(node.op) is Fourier
+
+
 def is_wide(node: Node) -> bool:
     return multiplies(node) and isinstance(node.op, Conv) and node.op.weights.shape[1] >= WIDE
 
@@ -125,7 +130,7 @@ def schedule(stage: Stage, planar: Collection[Node], *, converts: bool) -> Sched
 
 def _inlines(node: Node, uses: list[tuple[Launch, Use]], stage: Stage) -> bool:
     op = node.op
-    if not uses or isinstance(op, Concat | Fourier):
+    if not uses or isinstance(op, Concat) or by_cufft(node):
         return False
     launch, use = uses[0][0], max(use for _, use in uses)
     if isinstance(op, Pad) or (function_of(node) in ON_LOAD and use < Use.MULTIPLIED):
@@ -141,13 +146,8 @@ def _inlines(node: Node, uses: list[tuple[Launch, Use]], stage: Stage) -> bool:
     if use is Use.ROLLED:
         return len(uses) == 1 and _rolls(node, stage) and _height(node) == 1
     if _is_base(node, stage):
-        if use is not Use.HERE or any(multiplies(base) for base in launch.bases):
-            return False
-        taps = sum(_taps(base) for base in (node, *launch.bases))
-        rows = sum(_height(base) for base in (node, *launch.bases)) * node.dtype.itemsize
-        return not launch.bases or (
-            not multiplies(node) and rows <= 2 * REGISTERS and taps <= ROLLED_TAPS
-        )
+        bases = (node, *launch.bases)
+        return use is Use.HERE and (not launch.bases or _roll_together(bases, stage))
     if isinstance(op, Resample):
         return use <= Use.BLENDED
     return use is Use.HERE or (use is Use.ONCE and isinstance(op, Shuffle))
@@ -192,19 +192,26 @@ def _rolls(node: Node, stage: Stage) -> bool:
     )
 
 
+def _roll_together(nodes: Collection[Node], stage: Stage) -> bool:
+    return (
+        all(_rolls(node, stage) for node in nodes)
+        and sum(map(_taps, nodes)) <= ROLLED_TAPS
+        and sum(_height(node) * node.dtype.itemsize for node in nodes) <= 2 * REGISTERS
+    )
+
+
 def _height(node: Node) -> int:
     return node.reaches[0][0].size
 
 
 def _taps(node: Node) -> int:
     op = node.op
-    assert isinstance(op, Stencil | Conv)
-    skips = isinstance(op, Stencil) and op.skips_zeros
-    return int(np.count_nonzero(op.weights) if skips else op.weights[0].size)
+    assert isinstance(op, Stencil)
+    return int(np.count_nonzero(op.weights) if op.skips_zeros else op.weights[0].size)
 
 
 def _with_copies(stage: Stage, planar: Collection[Node], converts: bool) -> Stage:
-    """A wide layer's taps read interleaved channels, and `Fourier` writes its own type."""
+    """A wide layer's taps read interleaved channels, and cuFFT writes its own type."""
     made = {node: node for node in stage.inputs}
     for node in stage.computed:
         inputs = tuple(made[source] for source in node.inputs)
@@ -215,7 +222,7 @@ def _with_copies(stage: Stage, planar: Collection[Node], converts: bool) -> Stag
             inputs = (pointwise("copy", *inputs),) if source in planar else inputs
         made[node] = node if inputs == node.inputs else replace(node, inputs=inputs)
     output = made[stage.output]
-    if converts and isinstance(output.op, Fourier):
+    if converts and by_cufft(output):
         output = pointwise("copy", output)
     return replace(stage, nodes=tuple(ordered(output, stage.inputs)))
 

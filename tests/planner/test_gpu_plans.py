@@ -29,6 +29,7 @@ def scheduled(steps, *shape, **options):
         (["gaussian:sigma=2"], {"nodata": 0}, 1),
         (["gaussian:sigma=10"], {}, 2),
         (["laplace", "laplace"], {}, 2),
+        (["disk:radius=20", "abs"], {}, 1),
     ],
 )
 def test_pointwise_steps_and_short_passes_share_a_launch(steps, options, launches):
@@ -84,9 +85,24 @@ def test_an_image_far_larger_than_any_card_fits_the_default_budget():
     ],
 )
 def test_what_cannot_fit_is_refused(shape, options, cause):
-    step = {"op": "correlate", "kernel": np.random.default_rng(0).random((63, 63))}
+    step = {"op": "correlate", "kernel": np.random.default_rng(0).random((101, 101))}
     with pytest.raises(hb.RefusedError, match=cause):
         hb.plan(blank(*shape), [step], device="cuda", **options)
+
+
+@pytest.mark.parametrize(
+    ("steps", "options", "conveyed"),
+    [
+        (["gaussian:sigma=2"], {}, True),
+        (["disk:radius=20"], {}, True),
+        (["disk:radius=60"], {}, False),
+        (["standardize"], {}, False),
+        (["laplace"], {"bands": 5000}, False),
+        (["gaussian:sigma=10,mode=wrap"], {"workers": 8, "device_memory": "40MiB"}, False),
+    ],
+)
+def test_which_jobs_a_conveyor_takes(steps, options, conveyed):
+    assert hb.plan(blank(9000, 9000), steps, device="cuda", **options).conveyed == conveyed
 
 
 def test_what_a_stage_on_demand_reads_is_kept_until_its_reader_runs(tmp_path):

@@ -36,3 +36,12 @@ def test_a_job_has_the_key_that_the_first_release_gave_it(monkeypatch):
 def test_the_first_releases_parts_are_kept_where_the_bits_are_the_same(step, shape, resumes):
     recipe = hb.plan(np.zeros(shape, np.float32), [step]).recipe
     assert (parts_key("first", recipe) == "first") == resumes
+
+
+@pytest.mark.parametrize(
+    ("step", "resumes"),
+    [("disk:radius=20", False), ("disk:radius=60", True), ("box:size=200", False)],
+)
+def test_a_gpus_parts_are_kept_where_the_bits_are_the_same(step, resumes):
+    recipe = hb.plan(np.zeros((999, 999), np.float32), [step], device="cuda").recipe
+    assert (parts_key("second", recipe) == "second") == resumes

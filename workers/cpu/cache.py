@@ -63,8 +63,7 @@ def _sources() -> str:
     files = [
         here / "abi.py",
         here / "compiler.py",
-        here.parent / "functions.py",
-        here.parent / "operand.py",
+        *(here.parent / f"{name}.py" for name in ("butterflies", "functions", "operand")),
         *(Path(inspect.getfile(module)) for module in (boxes, ops, statistics, winograd)),
         *sorted((here / "leaves").glob("*.py")),
     ]

@@ -1,9 +1,8 @@
 """Overlap-save correlation through cuFFT, with two more exact paths behind it.
 
-A transform spreads the rounding of its brightest sample over the whole pair of tiles. Where that
-could show, the pair is transformed again in float64, and transforms of where its zeros and NaN
-lie settle what they reach. Any result that is still in doubt is summed directly. Each choice rests
-on the pair alone.
+A pair of tiles whose rounding could show is transformed again in float64, and transforms of where
+its zeros and NaN lie settle what they reach. Any result that is still in doubt is summed directly.
+Each choice rests on the pair alone.
 """
 
 import math
@@ -18,11 +17,13 @@ from haloband.planner.gpu.memory import EXACT_SHARE, pairs_at_once
 from haloband.planner.gpu.schedule import Launch
 from haloband.planner.graph import FLOAT64
 from haloband.planner.image import Array
-from haloband.planner.ops import QUICK_RANGE, TRUSTED, Fourier
+from haloband.planner.ops import TRUSTED, Fourier
 from haloband.workers.gpu.kernels import Launches
 from haloband.workers.gpu.leaves import fourier as leaves
 from haloband.workers.gpu.leaves.code import INT32, Call
 from haloband.workers.gpu.leaves.fourier import Pairs
+from haloband.workers.gpu.leaves.pairs import Grid, gains_of, spectrum, trusted
+from haloband.workers.gpu.leaves.reader import Reader
 from haloband.workers.gpu.leaves.site import Site
 
 
@@ -33,9 +34,10 @@ class Transforms:
         self._site, self._launch, self._node = site, launch, launch.node
         assert isinstance(launch.node.op, Fourier)
         self._op, self._kernel = launch.node.op, launch.node.op.weights[0]
-        self._gain, self._norm = np.abs(self._kernel).sum(), np.linalg.norm(self._kernel)
-        self._signed = bool(self._kernel.min() < 0)
-        self._count = Pairs(site, launch, launch.node.dtype).count
+        self._gains, self._count = (
+            gains_of(self._kernel),
+            Grid(Reader(site, launch), launch.node).count,
+        )
         self._every = site.card.constant(np.arange(self._count, dtype=INT32))
         self._calls = cache(partial(_calls, site, launch))
         self._movers: dict[tuple[np.dtype[Any], int], list[Launches]] = {}
@@ -85,14 +87,10 @@ class Transforms:
 
     def _trusted(self, extremes: Array) -> Array:
         peak, smallest, faintest, negative, highest, lowest = extremes.T
-        limit = QUICK_RANGE[self._node.dtype.itemsize]
-        # With no negative number, a result of zero must be told from a small one.
-        level = np.where((negative > 0) | self._signed, faintest, smallest)
+        level = np.where((negative > 0) | (self._kernel.min() < 0), faintest, smallest)
         with np.errstate(all="ignore"):
-            noise = peak * self._norm + highest
-            clear = np.maximum(level * self._gain, lowest) * limit >= noise
-            trusted: Array = np.isfinite(noise) & ((level * limit >= peak) | clear)
-        return trusted
+            found: Array = trusted((peak, level, highest, lowest), self._gains, self._node.dtype)
+        return found
 
     def _quick(self, work: torch.Tensor) -> torch.Tensor:
         return self._correlated(work, "kernel", lambda: self._kernel)
@@ -102,7 +100,9 @@ class Transforms:
         finite = work.nan_to_num(0, 0, 0)
         results = self._quick(finite)
         floor = (
-            TRUSTED[self._node.dtype.itemsize] * self._gain * finite.abs_().amax((1, 2, 3), True)
+            TRUSTED[self._node.dtype.itemsize]
+            * self._gains[0]
+            * finite.abs_().amax((1, 2, 3), True)
         )
         doubtful = ~(results.abs() >= floor)
         del finite
@@ -125,11 +125,11 @@ class Transforms:
     ) -> torch.Tensor:
         pairs = torch.view_as_complex(work)
 
-        def spectrum() -> torch.Tensor:
-            gains = np.fft.fft2(kernel().astype(float), self._op.transform, norm="forward").conj()
+        def uploaded() -> torch.Tensor:
+            gains = spectrum(self._op, kernel())
             return self._site.card.constant(gains.astype(f"c{pairs.element_size()}"))
 
-        gains = self._site.made_once(self._node, (name, pairs.dtype), spectrum)
+        gains = self._site.made_once(self._node, (name, pairs.dtype), uploaded)
         results = torch.fft.ifft2(torch.fft.fft2(pairs).mul_(gains), norm="forward")
         return torch.view_as_real(results.contiguous())
 

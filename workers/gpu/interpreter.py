@@ -1,12 +1,14 @@
 """Running leaves under Triton's interpreter, with no GPU. It stands in for CUDA's driver."""
 
 import ctypes
+import re
 import threading
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 _turn = threading.Lock()
@@ -53,6 +55,24 @@ STAND_INS = {
     "cuEventRecord": _taking(0)(int),
     "cuEventSynchronize": _taking(0)(int),
 }
+
+
+_shared = np.zeros(1 << 16, np.float32)
+
+
+def ptx(text: str, _: str, operands: Sequence[Any], dtype: Any, *__: Any) -> Any:
+    """Stands in for single instructions. Threads are in step, and shared memory starts at zero."""
+    if "ld.global" in text:
+        return tl.load(tl.cast(operands[0], tl.pointer_type(dtype)), operands[1], other=0)
+    if "st.global" in text:
+        tl.store(tl.cast(operands[0], tl.pointer_type(operands[1].dtype)), *operands[1:])
+    elif offset := re.search(r"shared.f32 .*\+(\d+)", text):
+        words = (operands[0].handle.data + int(offset[1])) // 4
+        if text.startswith("ld"):
+            found = TensorHandle(_shared[words], dtype)
+            return tl.tensor(found, tl.block_type(dtype, operands[0].shape))
+        _shared[words] = operands[1].handle.data
+    return tl.full([], 0, tl.int32)
 
 
 def _dot(_: Any, a: Any, b: Any, addend: Any, *__: Any) -> Any:

@@ -20,7 +20,7 @@ from haloband.planner.image import Array
 from haloband.workers.cpu.abi import Variant
 from haloband.workers.gpu import runtime
 from haloband.workers.gpu.card import Card
-from haloband.workers.gpu.leaves.code import INT32, INT64, Call, Source
+from haloband.workers.gpu.leaves.code import INT32, INT64, RESERVED, WARP, Call, Source
 from haloband.workers.gpu.runtime import INTERPRETED
 from haloband.workers.gpu.script import STREAM, Address, Script, step
 
@@ -28,7 +28,6 @@ if INTERPRETED:
     from haloband.workers.gpu import interpreter
 
 LAUNCH = Variant("launch")
-WARP = 32
 SCRATCH = (0, 0, 0, 0)
 """Triton adds arguments for memory that no leaf uses. CUDA reads as many as a kernel has."""
 _NUMBERS: dict[str, np.dtype[Any]] = {"fp32": FLOAT32, "fp64": FLOAT64, "i32": INT32}
@@ -38,9 +37,10 @@ def function(source: Source) -> Any:
     """The source as a Triton function. It holds names and numbers, and none of a user's text."""
     name = f"<haloband leaf {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = len(source.text), None, source.text.splitlines(keepends=True), name
-    scope: dict[str, Any] = {"tl": tl, "__name__": __name__}
+    scope: dict[str, Any] = {"tl": tl, "jit": triton.jit, "__name__": __name__}
+    scope["ptx"] = interpreter.ptx if INTERPRETED else tl.inline_asm_elementwise
     exec(compile(source.text, name, "exec"), scope)
-    return triton.jit(scope.popitem()[1])
+    return scope.popitem()[1]
 
 
 def compile_for(source: Source, capability: int) -> Any:
@@ -73,17 +73,20 @@ class Kernel(NamedTuple):
 @functools.cache
 def kernel(card: Card, source: Source) -> Kernel | None:
     """None if it needs more shared memory than the card has."""
+    if source.shared > card.shared_bytes:
+        return None
     if INTERPRETED:
         types = [_NUMBERS.get(kind, INT64) for kind, _ in source.parameters]
         return Kernel(interpreter.load(function(source), types), 0, 0)
     major, minor = card.capability
     compiled = compile_for(source, 10 * major + minor)
     facts = compiled.metadata
-    if facts.shared > card.shared_bytes:
+    assert not source.shared or facts.shared <= RESERVED
+    if (size := source.shared or facts.shared) > card.shared_bytes:
         return None
     with card.current():
-        handle = runtime.load(compiled.asm["cubin"], facts.name, facts.shared)
-    return Kernel(handle, facts.num_warps * WARP, facts.shared)
+        handle = runtime.load(compiled.asm["cubin"], facts.name, size)
+    return Kernel(handle, facts.num_warps * WARP, size)
 
 
 class Launches:

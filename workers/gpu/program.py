@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 
 from haloband.planner import cost
+from haloband.planner.gpu.chip import ChipFourier
 from haloband.planner.gpu.memory import lay_out
-from haloband.planner.gpu.schedule import Launch, multiplies, schedule
+from haloband.planner.gpu.schedule import Launch, by_cufft, multiplies, schedule
 from haloband.planner.graph import Node
 from haloband.planner.image import Array
-from haloband.planner.ops import Fourier, Pair, Rescale
+from haloband.planner.ops import Pair, Rescale
 from haloband.planner.ranges import AXES, COLUMNS, ROWS, Span
 from haloband.planner.stages import Stage
 from haloband.workers.gpu.card import Card
 from haloband.workers.gpu.fourier import Transforms
 from haloband.workers.gpu.held import packed
 from haloband.workers.gpu.kernels import Launches
-from haloband.workers.gpu.leaves import convolution, gather, rolling
+from haloband.workers.gpu.leaves import chip, convolution, gather, rolling
 from haloband.workers.gpu.leaves.code import Call
 from haloband.workers.gpu.leaves.site import ARENA, COUNTER, Site
 from haloband.workers.gpu.leaves.view import BYTE, View
@@ -67,7 +68,7 @@ class Program:
         launches = [each for each in planned.launches if all(s.size for s in spans[each.target])]
         self._steps = [
             Transforms(site, each)
-            if isinstance(each.node.op, Fourier) and each.bases
+            if by_cufft(each.node) and each.bases
             else Tuned(card, _choices(site, each))
             for each in launches
         ]
@@ -127,5 +128,7 @@ class Program:
 def _choices(site: Site, launch: Launch) -> Iterator[Callable[[], Call]]:
     if not launch.bases:
         return gather.choices(site, launch)
+    if isinstance(launch.bases[0].op, ChipFourier):
+        return chip.choices(site, launch)
     leaf = convolution.choices if multiplies(launch.bases[0]) else rolling.choices
     return leaf(site, launch)

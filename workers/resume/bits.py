@@ -1,6 +1,7 @@
 """Which results have changed their bits. Parts from either side of a change would leave seams."""
 
 from haloband.planner.boxes import BoxSum
+from haloband.planner.gpu.chip import ChipFourier
 from haloband.planner.graph import FLOAT64, Node, ordered
 from haloband.planner.kernels import drifts
 from haloband.planner.layers.winograd import Winograd
@@ -14,10 +15,19 @@ def parts_key(key: str, recipe: Recipe) -> str:
     """The key of a job's resume record, given the job's own."""
     nodes = ordered(recipe.output)
     planar = not recipe.device.gpu and not any(isinstance(node.op, Winograd) for node in nodes)
-    return digest([key, "0.2.0"]) if any(_changed(node, planar) for node in nodes) else key
+    if any(_changed_in_0_2(node, planar) for node in nodes):
+        key = digest([key, "0.2.0"])
+    return digest([key, "0.3.0"]) if any(map(_changed_in_0_3, nodes)) else key
 
 
-def _changed(node: Node, planar: bool) -> bool:
+def _changed_in_0_3(node: Node) -> bool:
+    op = node.op
+    # A GPU's sums of sums are scaled first, which rounds subnormal samples otherwise.
+    of_sums = isinstance(op, Stencil) and op.skips_zeros and op.dilation != (1, 1)
+    return of_sums or isinstance(op, ChipFourier)
+
+
+def _changed_in_0_2(node: Node, planar: bool) -> bool:
     op = node.op
     if planar and isinstance(op, Conv) and is_deep(op):
         return True

@@ -125,6 +125,7 @@ def test_a_tensor_past_two_billion_samples():
         ["gaussian:sigma=10"],
         ["sobel", "gaussian:sigma=6,mode=wrap"],
         [{"op": "correlate", "kernel": noise(41, 41)}],
+        [{"op": "correlate", "kernel": noise(101, 101)}],
         [
             {"op": "conv2d", "weight": noise(32, 1, 3, 3)},
             *models.chain(np.random.default_rng(0), 2, 32),

@@ -36,6 +36,7 @@ def test_leaves_compile_and_layers_use_the_tensor_cores(capability, monkeypatch)
     first = {"op": "conv2d", "weight": models.weights(random, 16, 1, 3, 3)}
     hb.Pipeline(["sobel", first, *models.chain(random, 1, 16), "argmax"])(image, nodata=0)
     hb.Pipeline([{"op": "correlate", "kernel": random.random((4, 170))}])(image * np.float32("inf"))
+    hb.Pipeline(["disk:radius=20"])(np.ones((80, 160), np.uint8), dtype="same")
     for settled in (0, 16):
         histograms(
             torch.ones(1, 1, 2, 2, device=card_of().device), np.zeros((1, 1, 4), int), settled
@@ -48,7 +49,7 @@ def test_leaves_compile_and_layers_use_the_tensor_cores(capability, monkeypatch)
         ("convolution", "True"),
         *(
             (name, "False")
-            for name in ("rolling", "gather", "fill", "empty", "direct", "histogram")
+            for name in ("rolling", "gather", "fill", "empty", "direct", "histogram", "chip")
         ),
     }
     assert max(int(shared) for _, _, shared in leaves) < 99 << 10

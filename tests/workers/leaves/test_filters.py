@@ -33,6 +33,7 @@ KERNELS = {
     "low rank": 1 + np.outer(noise(9, dtype=float), noise(9, dtype=float)),
     "box": np.ones((31, 41)),
     "fourier": noise(63, 63),
+    "low and wide": noise(9, 63),
     "ring": 1.0 * (np.abs(np.hypot(*np.mgrid[-14:15, -14:15]) - 12) < 2),
     "signed": noise(25, 19) - 0.5,
 }

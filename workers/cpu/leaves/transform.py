@@ -5,63 +5,21 @@ imaginary parts, so transforms run down a panel with no shuffles, and across by 
 forward passes leave frequencies in digit-reversed order and the inverse passes take them so.
 """
 
-import cmath
-import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
+from haloband.workers.butterflies import Complex, dft
 from haloband.workers.cpu import abi
 from haloband.workers.cpu.abi import Variant
 from haloband.workers.cpu.leaves.emitter import Emitter, Leaf, Record, tile
-from haloband.workers.cpu.leaves.vector import Scalar, Vector, transposed, weighted_sum
+from haloband.workers.cpu.leaves.vector import Scalar, Vector, transposed
 from haloband.workers.cpu.unit import Unit
 
 
-class Complex(NamedTuple):
-    real: Vector
-    imag: Vector
-
-    def plus(self, other: "Complex", real: float = 1, imag: float = 0) -> "Complex":
-        """This plus `other` times a constant, in as few operations as the constant allows."""
-        (a, b), (c, d) = self, other
-        return Complex(
-            weighted_sum([a, c, d], [1, real, -imag]), weighted_sum([b, d, c], [1, real, imag])
-        )
-
-    def times(self, other: "Complex") -> "Complex":
-        (a, b), (c, d) = self, other
-        return Complex(a.fma(c, -(b * d)), a.fma(d, b * c))
-
-    def swapped(self) -> "Complex":
-        """Swapping parts before and after a transform makes it the inverse."""
-        return Complex(self.imag, self.real)
-
-
-def dft(points: Sequence[Complex]) -> list[Complex]:
-    """A small transform, unrolled. Its length is a power of two, or three times one."""
-    count = len(points)
-    if count == 1:
-        return list(points)
-    if count == 3:
-        both, gap = points[1].plus(points[2]), points[1].plus(points[2], -1)
-        middle, sine = points[0].plus(both, -0.5), math.sqrt(0.75)
-        return [points[0].plus(both), middle.plus(gap, 0, -sine), middle.plus(gap, 0, sine)]
-    upper, lower = [], []
-    for k, (even, odd) in enumerate(zip(dft(points[::2]), dft(points[1::2]), strict=True)):
-        turn = cmath.exp(-2j * math.pi * k / count)
-        real, imag = turn.real, turn.imag
-        if min(abs(real), abs(imag)) > 1e-9:
-            odd, imag = odd.plus(odd, 0, imag / real), 0
-        upper.append(even.plus(odd, real, imag))
-        lower.append(even.plus(odd, -real, -imag))
-    return upper + lower
-
-
-def _load(emit: Emitter, address: Scalar) -> Complex:
+def _load(emit: Emitter, address: Scalar) -> Complex[Vector]:
     return Complex(emit.load(address), emit.load(address + emit.unit.width))
 
 
-def _store(emit: Emitter, address: Scalar, point: Complex) -> None:
+def _store(emit: Emitter, address: Scalar, point: Complex[Vector]) -> None:
     emit.store(address, point.real)
     emit.store(address + emit.unit.width, point.imag)
 
@@ -75,7 +33,7 @@ def _butterflies(
         places = [block + index * point + gap * k for k in range(radix)]
         table = step.turns + index * (2 * size * radix)
 
-        def turned(points: Sequence[Complex]) -> list[Complex]:
+        def turned(points: Sequence[Complex[Vector]]) -> list[Complex[Vector]]:
             turns = (table + 2 * size * k for k in range(1, radix))
             factors = (Complex(emit.broadcast(at), emit.broadcast(at + size)) for at in turns)
             return [points[0], *map(Complex.times, points[1:], factors)]
@@ -108,7 +66,7 @@ def _inverse(emit: Emitter, panel: Scalar, length: Scalar, passes: Scalar) -> No
     _passes(emit, panel, length, passes, True)
 
 
-def _idft(points: Sequence[Complex]) -> list[Complex]:
+def _idft(points: Sequence[Complex[Vector]]) -> list[Complex[Vector]]:
     return [point.swapped() for point in dft([point.swapped() for point in points])]
 
 
@@ -116,7 +74,7 @@ def _innermost(
     emit: Emitter,
     panel: Scalar,
     length: Scalar,
-    change: Callable[[list[Complex], Scalar], list[Complex]],
+    change: Callable[[list[Complex[Vector]], Scalar], list[Complex[Vector]]],
 ) -> None:
     """The pass over neighbouring points, which has no twiddles. `change` is told their offset."""
     point = 2 * emit.unit.width
@@ -151,7 +109,7 @@ def _correlate(emit: Emitter, work: Scalar, at: Scalar, spectrum: Scalar) -> Non
     with emit.loop(0, rows // lanes) as band:
         factors = spectrum + band * columns * point
 
-        def filtered(points: list[Complex], offset: Scalar) -> list[Complex]:
+        def filtered(points: list[Complex[Vector]], offset: Scalar) -> list[Complex[Vector]]:
             gains = [_load(emit, factors + offset + k * point) for k in range(len(points))]
             return _idft(list(map(Complex.times, dft(points), gains)))
 

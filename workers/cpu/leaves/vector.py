@@ -151,19 +151,6 @@ def hides(mask: Vector | None) -> TypeGuard[Vector]:
     return mask is not None and not isinstance(mask, Overlap)
 
 
-def weighted_sum(terms: Sequence[Vector], weights: Sequence[float]) -> Vector:
-    """With constant weights. Those of 0, 1 and -1 cost no product."""
-    pairs = sorted(zip(weights, terms, strict=True), key=lambda pair: pair[0] != 1)
-    (weight, total), *rest = (pair for pair in pairs if abs(pair[0]) > 1e-9)
-    total = total if weight == 1 else total * weight
-    for weight, term in rest:
-        if abs(abs(weight) - 1) < 1e-9:
-            total = total + term if weight > 0 else total - term
-        else:
-            total = term.fma(weight, total)
-    return total
-
-
 def transposed(rows: Sequence[Vector]) -> list[Vector]:
     """The columns of a square of vectors, by swapping ever larger blocks across the diagonal."""
     square, lanes = list(rows), len(rows)

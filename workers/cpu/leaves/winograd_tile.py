@@ -11,9 +11,10 @@ from functools import cached_property
 import numpy as np
 
 from haloband.planner.layers.winograd import POINTS, TILE
+from haloband.workers.butterflies import weighted_sum
 from haloband.workers.cpu.leaves.emitter import Index, Variable
 from haloband.workers.cpu.leaves.finish import Finish
-from haloband.workers.cpu.leaves.vector import Scalar, Vector, weighted_sum
+from haloband.workers.cpu.leaves.vector import Scalar, Vector
 from haloband.workers.cpu.leaves.view import Call
 
 Bounds = tuple[Index, Index, Index, Index]

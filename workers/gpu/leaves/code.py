@@ -2,17 +2,23 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, final
 
 import numpy as np
 
-from haloband.workers.gpu.runtime import INTERPRETED
 from haloband.workers.gpu.script import Address
 from haloband.workers.operand import Operand
 
 T = TypeVar("T")
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
+WARP = 32
+"""Threads."""
+RESERVED = 4096
+"""Bytes at the start of shared memory, which a leaf that addresses it leaves to Triton."""
+_REGISTERS = {"bool": "b", "float32": "f", "float64": "d", 1: "c", 2: "h", 4: "r", 8: "l"}
+"""How an instruction asks for each type, or else each size."""
 
 
 class Source(NamedTuple):
@@ -25,6 +31,8 @@ class Source(NamedTuple):
     stages: int
     registers: int | None
     """The most that a thread may take."""
+    shared: int
+    """Bytes of shared memory, if the leaf addresses that itself."""
 
 
 class Call(NamedTuple):
@@ -114,14 +122,28 @@ class Value(Operand):
 
     def load(self, mask: "Value | None" = None) -> "Value":
         """Zero where `mask` is false."""
+        if self.code.bare:
+            bits = 8 * self.dtype.itemsize
+            text = f"mov.b{max(bits, 16)} $0, 0; @$2 ld.global.b{bits} $0, [$1];"
+            operands = self._address, mask or self.code.full(True, BOOL)
+            return self.new(_ptx(text, operands, self.dtype, pure=True))
         rest = f", mask={mask}, other=0" if mask else ""
-        return self.code.let(f"tl.load({self}{rest})", self.dtype)
+        return self.new(f"tl.load({self}{rest})")
+
+    def store(self, value: "Value", mask: "Value") -> None:
+        if self.code.bare:
+            text = f"@$3 st.global.b{8 * self.dtype.itemsize} [$1], $2;"
+            self.code.ptx(text, self._address, value, mask)
+        else:
+            self.code.do(f"tl.store({self}, {value}, mask={mask})")
 
     def prefetch(self) -> None:
         """The pointers need not be valid."""
-        if not INTERPRETED:
-            asked = f"'prefetch.global.L1 [$1];', '=r,l', [{self}], tl.int32, False, 1"
-            self.new(f"tl.inline_asm_elementwise({asked})")
+        self.new(_ptx("prefetch.global.L1 [$1];", [self._address], INT32))
+
+    @property
+    def _address(self) -> "Value":
+        return self.new(f"tl.cast({self}, tl.int64)", INT64)
 
     def most(self, axis: int | None = None) -> "Value":
         """The maximum of integers: of them all, or along an axis that is kept."""
@@ -131,6 +153,13 @@ class Value(Operand):
     def digit(self, base: "Value | int") -> tuple["Value", "Value"]:
         """The remainder, and then the quotient."""
         return self % base, self // base
+
+
+def _ptx(text: str, operands: Sequence[Value], dtype: np.dtype[Any], *, pure: bool = False) -> str:
+    kinds = (dtype, *(each.dtype for each in operands))
+    forms = ",".join(_REGISTERS.get(kind.name) or _REGISTERS[kind.itemsize] for kind in kinds)
+    listed = ", ".join(map(str, operands))
+    return f"ptx({text!r}, '={forms}', [{listed}], {type_of(dtype)}, {pure}, 1)"
 
 
 class Variable:
@@ -152,7 +181,13 @@ class Variable:
 class Code:
     """One kernel. An expression that is already in scope is not written again."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, bare: bool = False) -> None:
+        self.bare = bare
+        """Whether loads and stores are hidden from Triton, as instructions of one sample each.
+
+        Its search for a layout takes time that grows with the cube of a kernel's length.
+        """
+        self._functions: list[str] = []
         self._head: list[str] = []
         self._body: list[str] = []
         self._scopes: list[dict[Hashable, Any]] = [{}]
@@ -178,6 +213,10 @@ class Code:
             scope[key] = make()
         found: T = scope[key]
         return found
+
+    def ptx(self, text: str, *operands: Value, dtype: np.dtype[Any] = INT32) -> Value:
+        """An instruction that keeps its place. `$0` is its result, and operands follow."""
+        return self.fresh(_ptx(text, operands, dtype), dtype)
 
     def halves(self, pairs: Value) -> tuple[Value, Value]:
         """Parts a tile whose last axis is two long."""
@@ -228,12 +267,37 @@ class Code:
         yield
         self._scopes.pop()
 
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        """Code that changes no outer variable, as a function of its own.
+
+        Triton looks at every name in scope for each loop and branch, which is slow in a long leaf.
+        """
+        outer, self._body = self._body, []
+        self._scopes.append({})
+        yield
+        self._scopes.pop()
+        text, self._body = "\n".join(self._body), outer
+        made = re.findall(r"\b(v\d+) (?:=|in) ", text)
+        given = (name for name in dict.fromkeys(re.findall(r"\bv\d+\b", text)) if name not in made)
+        call = f"part{len(self._functions)}({', '.join(given)})"
+        self._functions.append(f"@jit\ndef {call}:\n{text}")
+        self.do(call)
+
     def call(
-        self, name: str, programs: int, warps: int, stages: int = 1, registers: int | None = None
+        self,
+        name: str,
+        programs: int,
+        warps: int,
+        stages: int = 1,
+        registers: int | None = None,
+        shared: int = 0,
     ) -> Call:
         names = ", ".join(f"a{number}" for number in range(len(self._parameters)))
-        text = "\n".join([f"def {name}({names}):", *self._head, *self._body, ""])
-        source = Source(text, tuple(self._parameters), warps, stages, registers)
+        text = "\n".join(
+            [*self._functions, f"@jit\ndef {name}({names}):", *self._head, *self._body, ""]
+        )
+        source = Source(text, tuple(self._parameters), warps, stages, registers, shared)
         return Call(source, programs, self._arguments)
 
     def _named(self, dtype: np.dtype[Any]) -> Value:

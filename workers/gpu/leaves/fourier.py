@@ -1,7 +1,6 @@
-"""The kernels around a Fourier transform: filling tiles, emptying them, and the direct sum.
+"""The kernels around cuFFT: filling tiles, emptying them, and the direct sum.
 
-Two tiles side by side are the real and imaginary parts of one. As they move, the kernels note
-the extremes of each pair, by which `workers.gpu.fourier` decides whether to trust its results.
+As pairs of tiles move, the kernels note their extremes, by which their results are judged.
 """
 
 import math
@@ -10,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from haloband.planner.gpu.schedule import Launch
-from haloband.planner.graph import FLOAT64
+from haloband.planner.graph import FLOAT64, Node
 from haloband.planner.ops import Fourier
-from haloband.planner.ranges import AXES, COLUMNS, ROWS
+from haloband.planner.ranges import COLUMNS, ROWS
 from haloband.workers.gpu.leaves import gather
 from haloband.workers.gpu.leaves.code import INT32, INT64, Call, Value
+from haloband.workers.gpu.leaves.pairs import Grid
 from haloband.workers.gpu.leaves.reader import Reader
 from haloband.workers.gpu.leaves.site import INPUTS, Site
 from haloband.workers.gpu.leaves.view import Place
@@ -38,24 +38,20 @@ def extremes(table: Any) -> Any:
 
 
 class Pairs:
-    """The pairs that a strip needs. A program takes a block of one pair in the batch."""
+    """A program takes a block of one pair in the batch."""
 
     def __init__(self, site: Site, launch: Launch, dtype: np.dtype[Any]) -> None:
         self.reader = reader = Reader(site, launch)
         self.code, self.node, self.dtype = reader.code, launch.node, dtype
         assert isinstance(self.node.op, Fourier)
-        self.op = op = self.node.op
-        spans = (reader.rows, reader.columns)
-        self.first = [spans[axis].start // op.tile(axis) for axis in AXES]
-        self.counts = [-(-spans[axis].stop // op.tile(axis)) - self.first[axis] for axis in AXES]
-        self.count = site.frames * self.node.channels * math.prod(self.counts)
+        self.op, self.grid = self.node.op, Grid(reader, self.node)
 
     def fill(self) -> Call:
         """One pair's programs. Samples past the image are zero, and are not counted as extremes."""
         code, source = self.code, self.node.inputs[0]
         programs = self._blocks(self.op.transform)
         halves, sizes = [], []
-        for place in self._halves(source.size):
+        for place in self._halves(source):
             samples = self.reader.read(source, place).where(place.mask, 0)
             halves.append(samples.to(self.dtype))
             sizes.append((abs(samples).reinterpreted(), place.mask, samples < 0))
@@ -70,10 +66,10 @@ class Pairs:
     def empty(self) -> Call:
         code, reader, op = self.code, self.reader, self.op
         programs = self._blocks((op.outputs(ROWS), op.outputs(COLUMNS)))
-        made = (self.y < op.outputs(ROWS)) & (self.x < op.outputs(COLUMNS))
+        made = (self.y < self.grid.outputs[ROWS]) & (self.x < self.grid.outputs[COLUMNS])
         pair = self._work().load(made.new(f"{made}[:, :, None]"))
         sizes = []
-        for place, results in zip(self._halves(self.node.size), code.halves(pair), strict=True):
+        for place, results in zip(self._halves(self.node), code.halves(pair), strict=True):
             results, real = results.to(self.node.dtype), place.mask & made
             wanted = (place.y >= reader.start(ROWS)) & (place.y < reader.stop(self.node, ROWS))
             wanted &= (place.x >= reader.start(COLUMNS)) & (
@@ -94,17 +90,15 @@ class Pairs:
         self.pair = self._slot(PAIRS, INT32, 4).plus(self.slot).load()
         return down * across
 
-    def _halves(self, size: tuple[int, int]) -> list[Place]:
-        code, op = self.code, self.op
-        across, rest = self.pair.digit(code.number("pairs across", self.counts[COLUMNS]))
-        down, rest = rest.digit(code.number("pairs down", self.counts[ROWS]))
-        channel, frame = rest.digit(self.node.channels)
-        y = (down + code.number("top", self.first[ROWS])) * op.tile(ROWS) + self.y
-        x = (across + code.number("left", self.first[COLUMNS])) * op.tile(COLUMNS) + self.x
-        height, width = code.number("height", size[ROWS]), code.number("width", size[COLUMNS])
+    def _halves(self, node: Node) -> list[Place]:
+        (frame, channel, top, left), (height, width) = (
+            self.grid.origin(self.pair),
+            self.grid.size(node),
+        )
+        y, x = top + self.y, left + self.x
         return [
             Place(frame, channel, y, each, (y < height) & (each < width))
-            for each in (x, x + op.outputs(COLUMNS))
+            for each in (x, x + self.grid.outputs[COLUMNS])
         ]
 
     def _slot(self, number: int, dtype: np.dtype[Any], aligned: int = 16) -> Value:

@@ -14,7 +14,7 @@ from haloband.planner.layers.channels import Reduce, Shuffle
 from haloband.planner.layers.pooling import Maximum
 from haloband.planner.layers.resampling import Resample
 from haloband.planner.ops import Conv, Fourier, Pad, Pointwise, Rescale, Stencil, Window
-from haloband.planner.ranges import AXES, COLUMNS, ROWS, Axis, fold
+from haloband.planner.ranges import AXES, COLUMNS, ROWS, Axis, Span, fold
 from haloband.workers.functions import FUNCTIONS, maximum, rescale
 from haloband.workers.gpu.leaves.code import INT32, Code, Value, Variable
 from haloband.workers.gpu.leaves.site import Site
@@ -26,8 +26,8 @@ UNROLLED_TAPS = 16
 class Reader:
     """Writes the code of one launch."""
 
-    def __init__(self, site: Site, launch: Launch) -> None:
-        self.site, self.launch, self.code = site, launch, Code()
+    def __init__(self, site: Site, launch: Launch, *, bare: bool = False) -> None:
+        self.site, self.launch, self.code = site, launch, Code(bare=bare)
         self.rows, self.columns = site.spans[launch.target]
 
     def finish(self, place: Place) -> Callable[[], None]:
@@ -62,6 +62,16 @@ class Reader:
         while node in self.launch.inlined and isinstance(node.op, Pad) and node.op.value == 0:
             node = node.inputs[0]
         return node not in self.launch.inlined and self.site.views[node].marker is None
+
+    def behind(self, node: Node, axis: Axis) -> tuple[Node, int, Span]:
+        """The tensor behind any padding, where in `node` it starts, and the range that it fills."""
+        shift, there = 0, self.site.spans[node][axis]
+        while node in self.launch.inlined:
+            shift += node.op.before[axis] if isinstance(node.op, Pad) else 0
+            node = node.inputs[0]
+            start, stop = self.site.spans[node][axis].overlap(Span(0, node.size[axis]))
+            there = there.overlap(Span(start + shift, stop + shift))
+        return node, shift, there
 
     def start(self, axis: Axis) -> Value:
         """The first row or column that the launch writes."""
@@ -144,7 +154,7 @@ class Reader:
         source, index, run = node.inputs[0], [place.y, place.x], place.run
         within = None
         for axis in AXES:
-            border = None if axis == COLUMNS and place.inside else op.reach(axis, 0).border
+            border = None if axis in place.inside else op.reach(axis, 0).border
             if border in (None, "constant"):
                 index[axis] -= op.before[axis]
             else:

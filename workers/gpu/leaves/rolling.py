@@ -15,14 +15,14 @@ from haloband.planner.gpu.schedule import ROLLED_SPAN, Launch
 from haloband.planner.graph import Node
 from haloband.planner.ops import Stencil
 from haloband.planner.ranges import COLUMNS, ROWS, ceil_to
-from haloband.workers.gpu.leaves.code import BOOL, Call, Value, Variable
+from haloband.workers.gpu.leaves.code import BOOL, WARP, Call, Value, Variable
 from haloband.workers.gpu.leaves.gather import in_fours
 from haloband.workers.gpu.leaves.reader import Reader
 from haloband.workers.gpu.leaves.site import Site
 from haloband.workers.gpu.leaves.terms import Term, passes_of, taps_of
 from haloband.workers.gpu.leaves.view import Place, Run
 
-THREADS = 32
+THREADS = WARP
 LIGHT_TAPS = 25
 """Up to here, memory is the limit."""
 
@@ -138,7 +138,7 @@ class Rolling:
                 store()
             for variable, value in zip(chain(*chain(*carried)), chain(*chain(*sums)), strict=True):
                 variable.value = value
-        return code.call("rolling", self.programs, THREADS // 32, registers=tile.registers)
+        return code.call("rolling", self.programs, THREADS // WARP, registers=tile.registers)
 
     def _zeros(self, term: Term) -> list[Value]:
         return [self.code.full(0, term.node.dtype, [THREADS])] * self.tile.lanes
@@ -174,7 +174,7 @@ class Rolling:
                 for row, term in held if inside and self.tile.ahead else ():
                     y = self._row(term, row + self.tile.ahead)
                     place = self._place(self.threads, term.phase, y, code.full(True, BOOL))
-                    self.reader.read(term.source, place._replace(inside=True, early=True))
+                    self.reader.read(term.source, place._replace(inside=(COLUMNS,), early=True))
                 for ((_, term), variables), samples in zip(held.items(), loaded, strict=True):
                     if term.along:
                         (sums,) = self._weighted(term.along, samples, [self._zeros(term)])
@@ -194,7 +194,7 @@ class Rolling:
                 offsets < (reader.stop(term.source, COLUMNS) - reader.start(COLUMNS)) * self.depth
             )
         place = self._place(offsets, phase, self._row(term, row), mask)
-        vector = reader.read(term.source, place._replace(inside=inside))
+        vector = reader.read(term.source, place._replace(inside=(COLUMNS,) * inside))
         return code.remembered((vector, "lanes"), partial(_parted, vector, self.shape))[lane]
 
     def _added(self, term: Term, samples: dict[int, Value], sums: Sums) -> Sums:

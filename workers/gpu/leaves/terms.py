@@ -4,7 +4,7 @@ import numpy as np
 
 from haloband.planner.gpu.schedule import Launch
 from haloband.planner.graph import Node
-from haloband.planner.ops import Pad, Stencil
+from haloband.planner.ops import Stencil
 from haloband.planner.ranges import COLUMNS, ROWS, Span
 from haloband.workers.gpu.leaves.reader import Reader
 
@@ -33,7 +33,7 @@ class Term:
             {lane + x * depth for lane in range(lanes) for _, x in taps_of(loading)}
         )
         """Of the samples that a thread reads, from the first that it writes."""
-        held, shift, there = _behind(reader, self.source)
+        held, shift, there = reader.behind(self.source, COLUMNS)
         view, left = reader.site.views[held], reader.columns.start
         aligned = (
             phase
@@ -47,14 +47,3 @@ class Term:
         high += lanes - 1 - (high + self.phase) % lanes
         self.clear = Span((there.start - left) * depth - low, (there.stop - left) * depth - high)
         """The first samples of the threads that read no padding."""
-
-
-def _behind(reader: Reader, node: Node) -> tuple[Node, int, Span]:
-    """The tensor behind any padding, the column of `node` where it starts, and those it fills."""
-    shift, there = 0, reader.site.spans[node][COLUMNS]
-    while node in reader.launch.inlined:
-        shift += node.op.before[COLUMNS] if isinstance(node.op, Pad) else 0
-        node = node.inputs[0]
-        start, stop = reader.site.spans[node][COLUMNS].overlap(Span(0, node.size[COLUMNS]))
-        there = there.overlap(Span(start + shift, stop + shift))
-    return node, shift, there

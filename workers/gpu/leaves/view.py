@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from haloband.planner.graph import FLOAT32
-from haloband.planner.ranges import Span
+from haloband.planner.ranges import Axis, Span
 from haloband.workers.functions import integer_range, marked
 from haloband.workers.gpu.leaves.code import INT32, INT64, Value
 from haloband.workers.gpu.script import Address
@@ -33,8 +33,8 @@ class Place(NamedTuple):
     x: Value
     mask: Value
     run: Run | None = None
-    inside: bool = False
-    """Whether no column is in any padding."""
+    inside: tuple[Axis, ...] = ()
+    """Along these axes, no sample is in any padding."""
     early: bool = False
     """Whether the samples are only wanted in the cache, for a later load."""
 
@@ -91,7 +91,7 @@ class View:
                 count = code.let(f"tl.sum({(clipped & place.mask).to(INT32)})", INT32)
                 counter = code.pointer(self.counter, INT64)
                 code.do(f"tl.atomic_add({counter}, {count.to(INT64)}, {count > 0}, 'relaxed')")
-        code.do(f"tl.store({self._pointer(place)}, {raw}, mask={place.mask})")
+        self._pointer(place).store(raw, place.mask)
 
     def _saturated(self, value: Value) -> Value:
         low, high = integer_range(self.dtype)
