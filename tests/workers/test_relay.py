@@ -5,6 +5,7 @@ import math
 import signal
 import threading
 import time
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from haloband.planner.gpu.memory import RING_BYTES
 from haloband.workers.cpu.abi import LANE, RING_SLOTS
 from haloband.workers.gpu.porters import Porter
 from haloband.workers.gpu.relay import Calls, Lines
-from haloband.workers.gpu.script import Address, Script
+from haloband.workers.gpu.script import Address, Run, Script
 
 FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 3)
 
@@ -34,12 +35,12 @@ class LateCard:
     def there_and_back(self, sent, back, there, outer, pinned=False):
         """Gives CUDA's code."""
         moves = [
-            Lines(array, outer, there.shape[1]).move(
+            Lines(array, outer, there.shape[1]).moves(
                 self.calls, array.ctypes.data, Address(0), up=array is sent, pinned=pinned
             )
             for array in (sent, back)
         ]
-        return Script(moves).play([there.ctypes.data], 0, self.lane.ctypes.data)
+        return Script(Run([*chain(*moves)])).play([there.ctypes.data], 0, self.lane.ctypes.data)
 
     def run(self, until):
         for copy in self.queued[self.done : until]:
@@ -77,6 +78,26 @@ def test_lines_go_up_and_come_down_whole(shape, outer, spare, gaps, pinned):
     assert card.ring.any() != (pinned and not gaps and not spare)
 
 
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_result_comes_down_whole_while_the_next_window_goes_up(pinned):
+    size, card = 3 * RING_BYTES // 2, LateCard()
+    sent = np.random.default_rng(0).integers(0, 256, (3, size), np.uint8)
+    back, (window, result) = np.zeros_like(sent), np.zeros_like(sent[:2])
+    lines = Lines(sent[0], 0, size)
+
+    def moves(host, there, **how):
+        return lines.moves(card.calls, host.ctypes.data, there.ctypes.data, **how)
+
+    # A copy within the card stands for the leaves.
+    leaves = moves(window, result, up=True, pinned=True)
+    runs = []
+    for source, target in zip(sent, back, strict=True):
+        asking, taking = moves(target, result, up=False, pinned=pinned)
+        runs.append(Run(moves(source, window, up=True, pinned=pinned), [*leaves, asking], [taking]))
+    assert Script(*runs).play((), 0, card.lane.ctypes.data) == 0
+    assert np.array_equal(back, sent)
+
+
 def test_a_fault_ends_a_script():
     sent, card = np.ones((1, 1, 1, 16), np.uint8), LateCard(fault=700)
     assert card.there_and_back(sent, sent.copy(), sent[0, 0].copy(), 3) == 700
@@ -98,10 +119,10 @@ def test_threads_share_a_scripts_runs_whatever_signals_come():
 
     calls = card.calls._replace(queue=ctypes.cast(queue, ctypes.c_void_p).value)
     moves = (
-        lines.move(calls, Address(0, at), Address(1, at), up=True, pinned=True)
+        lines.moves(calls, Address(0, at), Address(1, at), up=True, pinned=True)
         for at in range(0, sent.nbytes, 64)
     )
-    script, porters = Script(*([move] for move in moves)), [Porter(int), Porter(int)]
+    script, porters = Script(*map(Run, moves)), [Porter(int), Porter(int)]
     players = [(0, card.lane.ctypes.data, sent.ctypes.data, there.ctypes.data)] * 3
     before = signal.signal(signal.SIGUSR1, lambda *_: None)
     try:

@@ -91,14 +91,15 @@ RELAY = np.dtype(
     [
         *_integers("memmove queue record wait"),
         *_integers("host middle_count inner_count outer_stride middle_stride inner_stride"),
-        *_integers("lines line pitch there lane stream up pinned"),
+        *_integers("lines line pitch there lane stream pinned up asks copies"),
     ]
 )
 """One move over the bus, in bytes. It starts with functions: CUDA's copy and its event's two are
-the last. The host's lines lie along up to three axes. On the card they are `pitch` apart."""
+the last. The host's lines lie along up to three axes. On the card they are `pitch` apart. A move
+down first `asks` for as much as the ring holds, and then `copies` that and the rest."""
 RING_SLOTS = 4
 LANE = np.dtype([*_integers("ring slot"), ("events", np.int64, RING_SLOTS)])
-"""Pinned slots of `slot` bytes, and an event for each."""
+"""Pinned slots of `slot` bytes, and an event for each. Half of them serve each way."""
 SEMAPHORE = 64
 """Bytes, with room to spare."""
 PORTER = np.dtype(

@@ -1,7 +1,8 @@
 """Light jobs from one array on the host to another, which the bus and the host's memory limit.
 
 Every strip's moves and launches are written down once, as a run of one script. Threads then take
-runs from it, each through its own lane and its own memory on the card.
+runs from it, each through its own lane and its own memory on the card. A thread sends its next
+window while its last result comes down.
 """
 
 from collections.abc import Hashable
@@ -17,7 +18,7 @@ from haloband.workers.gpu.engine import CardLeaves, enough_memory
 from haloband.workers.gpu.leaves.site import INPUTS, RESULT
 from haloband.workers.gpu.leaves.view import BYTE
 from haloband.workers.gpu.relay import Lines
-from haloband.workers.gpu.script import Address, Script
+from haloband.workers.gpu.script import Address, Run, Script
 from haloband.workers.recording import Recorder
 
 SOURCE, TARGET = INPUTS + 1, INPUTS + 2
@@ -35,10 +36,10 @@ def conveyor(plan: Plan, pixels: Array, out: Array) -> "Conveyor | None":
     card, recorder, calls = card_of(), Recorder(plan, pixels, out), runtime.relay_calls()
     leaves, runs, needs = CardLeaves(plan, card), [], []
 
-    def move(lines: Lines, array: Array, slot: int, there: int) -> Array:
+    def moves(lines: Lines, array: Array, slot: int, there: int) -> list[Array]:
         host = Address(slot, lines.array.ctypes.data - array.ctypes.data)
         pinned = runtime.is_pinned(array)
-        return lines.move(
+        return lines.moves(
             calls, host, Address(there, lines.start), up=slot == SOURCE, pinned=pinned
         )
 
@@ -48,8 +49,9 @@ def conveyor(plan: Plan, pixels: Array, out: Array) -> "Conveyor | None":
             sent, fetched = window.sent(work.windows[0].pieces), result.fetched(work.out)
             if any(lines.copied for lines in (*sent, fetched)):
                 return None
-            up = [move(lines, pixels, SOURCE, INPUTS) for lines in sent]
-            runs.append([*up, *program.launches, move(fetched, out, TARGET, RESULT)])
+            up = [each for lines in sent for each in moves(lines, pixels, SOURCE, INPUTS)]
+            asking, taking = moves(fetched, out, TARGET, RESULT)
+            runs.append(Run(up, [*program.launches, asking], [taking]))
             needs.append((window.size, result.size, program.arena))
     return Conveyor(Script(*runs), plan.workers, np.max(needs, 0).tolist())
 

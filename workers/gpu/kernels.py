@@ -22,7 +22,7 @@ from haloband.workers.gpu import runtime
 from haloband.workers.gpu.card import Card
 from haloband.workers.gpu.leaves.code import INT32, INT64, RESERVED, WARP, Call, Source
 from haloband.workers.gpu.runtime import INTERPRETED
-from haloband.workers.gpu.script import STREAM, Address, Script, step
+from haloband.workers.gpu.script import STREAM, Address, Run, Script, step
 
 if INTERPRETED:
     from haloband.workers.gpu import interpreter
@@ -94,7 +94,7 @@ class Launches:
 
     def __init__(self, card: Card, calls: Iterable[Call]) -> None:
         self.steps = [_step(card, call) for call in calls]
-        self._script = Script(self.steps)
+        self._script = Script(Run(self.steps))
 
     def __call__(self, slots: Sequence[int], stream: int) -> None:
         runtime.check(self._script.play(slots, stream), "a launch")

@@ -18,7 +18,7 @@ from haloband.workers.gpu.held import Held
 from haloband.workers.gpu.leaves.view import BYTE
 from haloband.workers.gpu.porters import Porter
 from haloband.workers.gpu.relay import Lines
-from haloband.workers.gpu.script import Script
+from haloband.workers.gpu.script import Run, Script
 
 
 class Lane:
@@ -68,7 +68,7 @@ class Lane:
     def _move(self, lines: Lines, start: int, *, up: bool) -> None:
         ends = lines.array.ctypes.data, self.there + start + lines.start
         pinned = lines.array.nbytes >= RING_BYTES and runtime.is_pinned(lines.array)
-        script = Script([lines.move(runtime.relay_calls(), *ends, up=up, pinned=pinned)])
+        script = Script(Run(lines.moves(runtime.relay_calls(), *ends, up=up, pinned=pinned)))
         runtime.check(script.play((), self._card.stream(), self.address), "a copy")
 
 

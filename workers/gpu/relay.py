@@ -1,4 +1,4 @@
-"""The step of a script that moves an array to or from a card."""
+"""The steps of a script that move an array to or from a card."""
 
 import ctypes
 import math
@@ -40,12 +40,14 @@ class Lines(NamedTuple):
         line = math.prod(self.array.shape[self.outer :]) * self.array.itemsize
         return line == self.pitch and self.array.flags.c_contiguous
 
-    def move(self, calls: Calls, host: Word, there: Word, *, up: bool, pinned: bool) -> Array:
-        """`host` and `there` are where they start. A move down ends once they have arrived."""
-        array, outer, pitch = self.array, self.outer, self.pitch
+    def moves(
+        self, calls: Calls, host: Word, there: Word, *, up: bool, pinned: bool
+    ) -> list[Array]:
+        """`host` and `there` are where they start. Of two steps down, the second waits for them."""
+        array, outer, pitch, whole = self.array, self.outer, self.pitch, self.whole
         counts, strides = (1, 1, 1, *array.shape[:outer]), (0, 0, 0, *array.strides[:outer])
-        count = 1 if self.whole else math.prod(counts)
-        sizes = (count, array.nbytes // count, array.nbytes if self.whole else pitch)
+        count = 1 if whole else math.prod(counts)
+        sizes = (count, array.nbytes // count, array.nbytes if whole else pitch)
         where = (host, *counts[-2:], *strides[-3:], *sizes, there)
-        how = (Address(LANE), Address(STREAM), up, pinned and self.whole)
-        return step(RELAY, (MEMMOVE, *calls, *where, *how))
+        job = (MEMMOVE, *calls, *where, Address(LANE), Address(STREAM), pinned and whole, up)
+        return [step(RELAY, (*job, asks, not asks)) for asks in ([False] if up else [True, False])]

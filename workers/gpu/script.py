@@ -4,7 +4,7 @@ Python takes longer to queue a strip than the bus takes to carry it.
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -37,13 +37,21 @@ def step(leaf: abi.Variant, words: Sequence[Word]) -> Array:
     return np.array([(leaf_address(leaf), len(words)), *pairs], np.int64)
 
 
+class Run(NamedTuple):
+    """Steps that one thread plays in order."""
+
+    first: Sequence[Array]
+    middle: Sequence[Array] = ()
+    last: Sequence[Array] = ()
+    """These wait for the card, so they are put off until after the `first` of the next run."""
+
+
 class Script:
-    def __init__(self, *runs: Sequence[Array]) -> None:
-        """The steps of a run are played in order, by one thread."""
-        self._runs = len(runs)
-        self._steps = [each for run in runs for each in run]
+    def __init__(self, *runs: Run) -> None:
+        self._runs, parts = len(runs), [*chain(*runs)]
+        self._steps = [*chain(*parts)]
         self._scratch = 2 * max(map(len, self._steps), default=0)
-        bounds = accumulate(map(len, runs), initial=0)
+        bounds = accumulate(map(len, parts), initial=0)
         addresses = (each.ctypes.data for each in self._steps)
         self._table = np.array([len(runs), self._scratch, *bounds, *addresses], np.int64)
         self._address, self._play = self._table.ctypes.data, leaf_function(PLAY)

@@ -73,5 +73,5 @@ def test_random_jobs_match_the_cpu(seed):
     scale = hb.Pipeline([step | {"kernel": abs(kernel)}])(image, device="cpu", **options)
     np.testing.assert_array_equal(np.isnan(result), np.isnan(expected))
     assert not (abs(result - expected) > 4e-4 * scale).any()
-    assert_accurate(np.nan_to_num(result), np.nan_to_num(expected), np.nan_to_num(scale))
+    assert_accurate(result, expected.astype(float), scale.astype(float))
     assert_same_bits(on_chip(steps, image, bands=7, **options), result)

@@ -10,6 +10,7 @@ from haloband.workers.cpu.leaves.vector import Scalar
 from haloband.workers.cpu.unit import Unit
 
 job_at, lane_at = record_at(abi.RELAY), record_at(abi.LANE)
+SLOTS = RING_SLOTS // 2
 WAYS = 4
 """A core reads several places at once faster than one."""
 AHEAD = 2048
@@ -50,13 +51,12 @@ def build(unit: Unit, variant: Variant) -> Leaf:
         job = job_at(at)
         lane, size = lane_at(job.lane), (job.lines - 1) * job.pitch + job.line
         # Pinned bytes are their own slot.
-        ring, slot = (job.host, size) if job.pinned else (lane.ring, lane.slot)
+        slot = size if job.pinned else lane.slot
         count = (size + slot - 1) // slot
         chunk = min(slot, ((size + count - 1) // count + LINE - 1) // LINE * LINE)
-        # On the way down, the first slots are asked for before any is copied.
-        for number in range(0 if job.up else -RING_SLOTS, count):
-            turn = (number + RING_SLOTS) % RING_SLOTS
-            held, start = ring + turn * slot, number * chunk
+        for number in range(-SLOTS * job.asks, count * job.copies):
+            turn = (number + SLOTS) % SLOTS + SLOTS * job.up
+            held, start = job.host if job.pinned else lane.ring + turn * slot, number * chunk
             stop = min(start + chunk, size)
             if number >= 0:
                 call(fault, job.wait, lane.events[turn], 0, 0, 0)
@@ -73,7 +73,7 @@ def build(unit: Unit, variant: Variant) -> Leaf:
                         to, of = (staged, own) if job.up else (own, staged)
                         copy(job.memmove, to, of, high - low)
                 drain(0)
-            start += 0 if job.up else RING_SLOTS * chunk
+            start += 0 if job.up else SLOTS * chunk
             if start < size:
                 to, of = (job.there + start, held) if job.up else (held, job.there + start)
                 call(fault, job.queue, to, of, min(chunk, size - start), job.stream)
