@@ -67,7 +67,7 @@ class Lane:
 
     def _move(self, lines: Lines, start: int, *, up: bool) -> None:
         ends = lines.array.ctypes.data, self.there + start + lines.start
-        pinned = lines.array.nbytes >= RING_BYTES and runtime.is_pinned(lines.array)
+        pinned = lines.array.nbytes >= RING_BYTES // RING_SLOTS and runtime.is_pinned(lines.array)
         script = Script(Run(lines.moves(runtime.relay_calls(), *ends, up=up, pinned=pinned)))
         runtime.check(script.play((), self._card.stream(), self.address), "a copy")
 
