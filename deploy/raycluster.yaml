@@ -26,7 +26,7 @@ spec:
             type: RuntimeDefault
         containers:
           - name: head
-            image: &image haloband:0.2.0
+            image: &image haloband:0.3.0
             securityContext: &unprivileged
               allowPrivilegeEscalation: false
               capabilities:

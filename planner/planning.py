@@ -161,6 +161,8 @@ class Planner:
         workers = min(self.workers, max(each.strips for each in phases))
         need = max(each.memory for each in phases)
         held = memory.kept_bytes(stages, kept, frames) // workers
+        pixels = (stage.statistic or stage.output for stage in stages[:-1])
+        held_on_card = held + frames * sum(memory.node_bytes(n) for n in pixels if n.size == (1, 1))
         room = KEPT_BYTES if options.memory is None else options.memory - need
         # Leases move, so a worker may come to hold more than its share.
         allowed = held if between.on_card else min(held + held // 4, room)
@@ -181,7 +183,7 @@ class Planner:
             seconds + (len(phases) - 1) * cost.barrier(options.cluster),
             allowed,
             options.scratch,
-            max(each.device_memory for each in phases) + held * between.on_card,
+            max(each.device_memory for each in phases) + held_on_card * between.on_card,
             phaser.threads,
             between.on_card,
             self.conveyed,

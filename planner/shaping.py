@@ -26,8 +26,9 @@ CARD_BYTES = 2 << 30
 class TooLittleMemoryError(RefusedError):
     def __init__(self, least: int, budget: int, option: str = "memory") -> None:
         each = "a worker" if option == "memory" else "on a GPU"
+        # The figure is rounded up, so that it would do as the option's value.
         super().__init__(
-            f"the job needs {describe_bytes(least)} {each} and {option} allows "
+            f"the job needs {describe_bytes(1.0005 * least)} {each} and {option} allows "
             f"{describe_bytes(budget)}: raise {option}"
         )
         self.least, self.budget, self.option = least, budget, option

@@ -1,6 +1,7 @@
 """Fourier tiles that never leave one of a GPU's processors."""
 
 from dataclasses import dataclass
+from math import prod
 
 from haloband.planner.ops import Fourier, Pair
 
@@ -8,6 +9,8 @@ SIDE = 128
 """A complex tile of float32 fills half of a processor's registers."""
 CELL = 13
 """Rows over which the leaf judges how faint a tile is. A shorter kernel could hide between them."""
+MOST_TAPS = 4500
+"""A doubtful pair is summed directly, which would be too slow with more."""
 WORK = 90.0
 """Multiply-adds that take as long as one sample of a tile."""
 
@@ -26,4 +29,4 @@ class ChipFourier(Fourier):
 
 
 def fits_on_chip(shape: tuple[int, ...], itemsize: int) -> bool:
-    return itemsize == 4 and shape[0] >= CELL and max(shape) < SIDE
+    return itemsize == 4 and shape[0] >= CELL and max(shape) < SIDE and prod(shape) <= MOST_TAPS

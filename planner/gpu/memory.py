@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from haloband.planner.gpu.schedule import Schedule, by_cufft, schedule
-from haloband.planner.graph import Node, Spread
+from haloband.planner.graph import Node, Spread, Statistic, unspread
 from haloband.planner.layers.resampling import Resample
-from haloband.planner.layers.statistics import BINS, Percentiles, SortedPercentiles
+from haloband.planner.layers.statistics import BINS, SORTED_AT_ONCE, Percentiles, SortedPercentiles
 from haloband.planner.ops import Fourier, Pad, Pair, Window
 from haloband.planner.ranges import AXES, COLUMNS, ROWS, Span, ceil_to
 from haloband.planner.recipe import Recipe
@@ -26,7 +26,7 @@ EXACT_SHARE = 8
 HISTOGRAMS = 8
 """That a plane is counted into."""
 SORTING = 16
-"""Copies of the planes that PyTorch sorts."""
+"""PyTorch's copies of what it sorts, with their indices."""
 
 
 class Arena(NamedTuple):
@@ -113,29 +113,39 @@ class Need:
         self._earlier = [
             Need(recipe, each, on_demand, max(buffers, 1))
             for each in on_demand
-            if each.output in stage.inputs
+            if each.output in map(unspread, stage.inputs)
         ]
 
     def __call__(self, shape: tuple[int, int, int]) -> int:
         stage, (frames, rows, columns) = self._stage, shape
         sent, returned = crossing_bytes(self._recipe, stage, shape)
-        op = stage.statistic and stage.statistic.op
-        total = self._buffers * (sent + returned)
-        if stage.statistic:
-            # A strip stays on the card to be counted, into a table that is then summed.
-            counts = 16 * HISTOGRAMS * BINS * isinstance(op, Percentiles)
-            total += max(self._buffers, 1) * counts + returned * (not self._buffers)
+        total = self._buffers * (sent + returned) + self._gathering(frames, returned)
         if not self._buffers:
-            if isinstance(op, SortedPercentiles):
-                # Whole planes are sorted there, with an index for each sample.
-                total += SORTING * frames * stage.output.channels * op.plane
             total += self._copied(sent, returned, whole=rows >= stage.output.size[ROWS])
+        for node in stage.inputs:
+            if isinstance(node.op, Spread | Statistic):
+                # One pixel of each frame comes from the host, wherever the job's tensors are.
+                pixels = tensor_bytes((frames, node.channels, 1, 1), node.dtype.itemsize)
+                total += max(self._buffers, 1) * pixels
         for need in self._earlier:
-            node = need._stage.output
-            total += need(
-                (frames, stage.extent(node, ROWS, rows), stage.extent(node, COLUMNS, columns))
-            )
+            node, extents = need._stage.output, (1, 1)
+            if node in stage.inputs:
+                extents = stage.extent(node, ROWS, rows), stage.extent(node, COLUMNS, columns)
+            total += need((frames, *extents))
         return total + _leaf_bytes(self._schedule, shape, self._arenas)
+
+    def _gathering(self, frames: int, strip: int) -> int:
+        """For a statistic, whose `strip` is in no buffer if the job's tensors are on the card."""
+        if not (node := self._stage.statistic):
+            return 0
+        total, source = strip * (not self._buffers), self._stage.output
+        if isinstance(node.op, Percentiles):
+            # A table, and its sum.
+            total += 12 * HISTOGRAMS * BINS + 2 * ALIGNMENT
+        if isinstance(node.op, SortedPercentiles) and not self._buffers:
+            planes = frames * source.channels * node.op.plane
+            total += 3 * planes + SORTING * min(planes, SORTED_AT_ONCE * source.dtype.itemsize)
+        return total
 
     def _copied(self, sent: int, returned: int, *, whole: bool) -> int:
         """On the card, a window in pieces is joined, and complex planes are parted."""

@@ -20,6 +20,8 @@ BINS = (1 << DIGIT) + 1
 """Of a histogram: one for each digit, and then one for NaN."""
 SORTED = 1 << 19
 """A plane of up to this many samples is no larger than its histograms, so it is sorted instead."""
+SORTED_AT_ONCE = 1 << 22
+"""Samples."""
 
 
 class Total(Statistic):

@@ -1,6 +1,8 @@
 """Plans for a GPU, which need none."""
 
 import itertools
+import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -103,6 +105,23 @@ def test_what_cannot_fit_is_refused(shape, options, cause):
 )
 def test_which_jobs_a_conveyor_takes(steps, options, conveyed):
     assert hb.plan(blank(9000, 9000), steps, device="cuda", **options).conveyed == conveyed
+
+
+def test_many_threads_count_percentiles_in_little_memory():
+    steps, options = ["standardize:percentiles=[2,98]"], {"workers": 16, "device_memory": "16MiB"}
+    assert hb.plan(blank(8192, 8192), steps, device="cuda", **options).device_memory <= 16 << 20
+
+
+@pytest.mark.parametrize("option", ["memory", "device_memory"])
+def test_the_figure_in_a_refusal_is_enough(option):
+    for side in range(1000, 1010):
+        plan = partial(hb.plan, blank(side, side), ["disk:radius=60"], device="cuda")
+        with pytest.raises(hb.RefusedError) as refusal:
+            plan(**{option: "1MiB"})
+        assert plan(**{option: re.search(r"needs (\S+)", str(refusal.value))[1]}).shape == (
+            side,
+            side,
+        )
 
 
 def test_what_a_stage_on_demand_reads_is_kept_until_its_reader_runs(tmp_path):

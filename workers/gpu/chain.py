@@ -3,6 +3,7 @@
 A small filter or a statistic takes less time on the card than a band takes to find its windows.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,10 @@ from haloband.workers.formats.arrays import ArrayImage
 from haloband.workers.gpu.card import Card
 from haloband.workers.gpu.engine import CardLeaves
 from haloband.workers.gpu.program import Program
+from haloband.workers.leases import Leases
 from haloband.workers.statistics import gatherer
+
+ONE = Span(0, 1)
 
 
 class TensorImage(ArrayImage):
@@ -44,11 +48,14 @@ def chain(plan: Plan, card: Card) -> "Chain | None":
     """None if a window must be joined or parted, or rows are made on demand or kept on the host."""
     if not plan.on_card or plan.recipe.source.dtype.kind == "c":
         return None
-    strips = {phase.stage: list(plan.all_strips(phase)) for phase in plan.phases}
+    strips = {p.stage: [*iter(partial(Leases(plan, p).take, 0), None)] for p in plan.phases}
+    # Stages that are one pixel take as few frames at once as any phase does.
+    runs = max(({strip.box.frames for strip in each} for each in strips.values()), key=len)
     for number, stage in enumerate(plan.stages):
         if number not in strips and stage.output.size != (1, 1):
             return None
-        for strip in strips.setdefault(number, [Strip(number, 0, _whole(plan, number))]):
+        pixels = [Strip(number, 0, Box(frames, ONE, ONE)) for frames in sorted(runs)]
+        for strip in strips.setdefault(number, pixels):
             if any(len(rows) > 1 for _, rows, _ in stage.windows(*strip.box[1:])):
                 return None
     return Chain(plan, card, strips)
@@ -109,7 +116,7 @@ class Chain:
         for node, (rows,), columns in stage.windows(box.rows, box.columns):
             origin = plan.origins[unspread(node)]
             if isinstance(node.op, Statistic | Spread):
-                piece = part(origin, Box(box.frames, Span(0, 1), Span(0, 1)))
+                piece = part(origin, Box(box.frames, ONE, ONE))
                 piece = piece.expand(-1, -1, rows.size, columns.size)
             else:
                 piece = part(origin, Box(box.frames, rows, columns))

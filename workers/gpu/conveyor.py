@@ -15,7 +15,7 @@ from haloband.planner.plan import Plan
 from haloband.workers.gpu import lanes, runtime
 from haloband.workers.gpu.card import card_of
 from haloband.workers.gpu.engine import CardLeaves, enough_memory
-from haloband.workers.gpu.leaves.site import INPUTS, RESULT
+from haloband.workers.gpu.leaves.site import ARENA, INPUTS, RESULT
 from haloband.workers.gpu.leaves.view import BYTE
 from haloband.workers.gpu.relay import Lines
 from haloband.workers.gpu.script import Address, Run, Script
@@ -68,17 +68,17 @@ class Conveyor:
             block = card.empty((len(crew) * self._size,), BYTE)
             # Work that is still queued may be using those bytes.
             card.wait()
+            starts = count(block.data_ptr(), self._size)
             players = [
-                (
-                    lane.stream.handle,
-                    lane.address,
-                    at + self._arena,
-                    0,
-                    at + self._result,
-                    at,
-                    *arrays,
-                )
-                for lane, at in zip(crew, count(block.data_ptr(), self._size))
+                (lane.stream.handle, lane.address, *self._slots(start), *arrays)
+                for lane, start in zip(crew, starts, strict=False)
             ]
             fault = self._script.share([lane.porter for lane in crew[1:]], players)
             runtime.check(fault, "a strip")
+
+    def _slots(self, start: int) -> list[int]:
+        """Those on the card, for a thread whose bytes begin at `start`."""
+        slots = [start] * SOURCE
+        slots[RESULT] += self._result
+        slots[ARENA] += self._arena
+        return slots

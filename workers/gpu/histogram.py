@@ -1,5 +1,6 @@
 """Counting the digits of samples that are on a GPU."""
 
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,17 +15,20 @@ from haloband.workers.gpu.leaves.code import INT32, INT64, Call, Code, Value
 
 SAMPLES, WARPS = 1024, 4
 """Of a program."""
+_turn = threading.Lock()
+"""Plans count one table, however many threads there are."""
 
 
 def histograms(samples: torch.Tensor, prefixes: Array, settled: int) -> Array:
     """What the CPU's `histogram` leaf gives."""
     card, counts = card_of(samples.device), np.empty((*prefixes.shape, BINS), np.int64)
-    with card.current():
+    with _turn, card.current():
         table = card.empty((HISTOGRAMS // prefixes.shape[2], *counts.shape[2:]), INT64)
         for plane in np.ndindex(prefixes.shape[:2]):
             call = _counting(samples[plane], prefixes[plane].tolist(), settled, table.zero_())
             Launches(card, [call])((), card.stream())
             torch.from_numpy(counts[plane]).copy_(table.sum(0))
+        del table
     return counts
 
 

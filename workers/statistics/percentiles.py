@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from haloband.planner.image import Array, on_host
-from haloband.planner.layers.statistics import BINS, DIGIT, Percentiles, SortedPercentiles
+from haloband.planner.layers.statistics import (
+    BINS,
+    DIGIT,
+    SORTED_AT_ONCE,
+    Percentiles,
+    SortedPercentiles,
+)
 from haloband.workers.statistics.base import Found, Gatherer, tallied
 
 SOUGHT = 4
@@ -59,16 +65,26 @@ class Sorting(Gatherer):
         return whole
 
     def concluded(self, whole: Array) -> list[Found]:
-        op, size = self.node.op, whole.shape[2]
+        op, planes = self.node.op, whole.reshape(-1, whole.shape[2])
         assert isinstance(op, SortedPercentiles)
-        ordered = np.sort(whole) if isinstance(whole, np.ndarray) else whole.sort().values
-        holes = (ordered != ordered).sum(2).ravel().tolist()
-        searches = [_start(op.percents, op.skips_nan, size - count, count) for count in holes]
-        ranks = np.reshape([search.ranks for search in searches], (len(whole), -1, SOUGHT))
-        frames, channels, _ = np.indices(ranks.shape, sparse=True)
-        return list(
-            map(Found, _pixels(np.asarray(on_host(ordered[frames, channels, ranks])), searches))
-        )
+        searches: list[Search] = []
+        picked, size = [], planes.shape[1]
+        for first in range(0, len(planes), step := SORTED_AT_ONCE // size):
+            ordered = _sorted(planes[first : first + step])
+            holes = (ordered != ordered).sum(1).tolist()
+            searches += [_start(op.percents, op.skips_nan, size - count, count) for count in holes]
+            ranks = np.array([search.ranks for search in searches[first:]])
+            picked.append(on_host(ordered[np.arange(len(ranks))[:, None], ranks]))
+            del ordered
+        samples = np.concatenate(picked).reshape(*whole.shape[:2], SOUGHT)
+        return list(map(Found, _pixels(samples, searches)))
+
+
+def _sorted(planes: Any) -> Any:
+    """With NaN last. A GPU would put one first if its sign bit were set."""
+    if isinstance(planes, np.ndarray):
+        return np.sort(planes)
+    return planes.where(planes == planes, np.nan).sort().values
 
 
 def _library(array: Any) -> Any:

@@ -194,15 +194,25 @@ def test_a_wrapped_tensor_stays_in_its_budget():
     assert torch.cuda.max_memory_allocated() - idle <= budget
 
 
-@pytest.mark.parametrize("shape", [(40, 3, 700, 700), (300, 1, 50, 50), (1, 1, 5000, 5000)])
+@pytest.mark.parametrize(
+    ("shape", "most"),
+    [
+        ((40, 3, 700, 700), 200 << 20),
+        ((3000, 64, 8, 8), 4 << 20),
+        ((3000, 64, 8, 8), 200 << 20),
+        ((1, 1, 5000, 5000), 50 << 20),
+    ],
+)
 @pytest.mark.parametrize("step", ["standardize", "standardize:percentiles=[1,99]"])
-def test_statistics_of_a_tensor_stay_in_their_budget(step, shape):
-    image, budget, pipeline = on_card(noise(*shape)), 200 << 20, hb.Pipeline([step])
+def test_statistics_of_a_tensor_stay_in_their_budget(step, shape, most):
+    image, pipeline = on_card(noise(*shape)), hb.Pipeline([step])
+    options = {"axes": "NCYX", "device_memory": most, "bands": 4}
+    budget = hb.plan(image, pipeline, **options).device_memory
     out = torch.empty_like(image)
     idle = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    pipeline(image, axes="NCYX", device_memory=budget, out=out)
-    assert torch.cuda.max_memory_allocated() - idle <= budget
+    pipeline(image, out=out, **options)
+    assert torch.cuda.max_memory_allocated() - idle <= budget <= most
     assert_same_bits(out.cpu().numpy(), pipeline(noise(*shape), axes="NCYX"))
 
 

@@ -52,6 +52,22 @@ def test_a_network_with_statistics(on_card, tmp_path, monkeypatch):
     assert_same_bits(pipeline(on_card(x), bands=2).cpu().numpy(), expected)
 
 
+def test_a_stage_of_one_pixel_among_several_batch_axes(on_card):
+    pipeline = hb.Pipeline(["max_pool:kernel_size=4", "box:size=[1,2],mode=wrap"])
+    image = noise(2, 2, 2, 4, 4)
+    result = pipeline(on_card(image), axes="TCZYX").cpu().numpy()
+    assert_same_bits(result, image.max((3, 4), keepdims=True))
+
+
+def test_holes_of_either_sign_are_sorted_last(on_card, monkeypatch):
+    monkeypatch.setattr("haloband.workers.statistics.percentiles.SORTED_AT_ONCE", 500)
+    image, pipeline = noise(3, 12, 20), hb.Pipeline(["standardize:percentiles=[2,98]"])
+    image[:, 0], image[1, 1] = -np.nan, np.nan
+    low, high = np.nanpercentile(image, [2, 98], (1, 2), keepdims=True)
+    result = pipeline(on_card(image), axes="CYX", nodata=np.nan).cpu().numpy()
+    np.testing.assert_allclose(result, (image - low) / (high - low), atol=1e-6)
+
+
 def test_bands_run_what_a_chain_cannot(on_card):
     pipeline = hb.Pipeline(["laplace:mode=wrap", "standardize:percentiles=[2,98]"])
     image = noise(9, 5)

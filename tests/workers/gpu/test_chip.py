@@ -53,7 +53,7 @@ def test_wild_samples_stay_within_reach(wild):
 @pytest.mark.parametrize("seed", range(30))
 def test_random_jobs_match_the_cpu(seed):
     random = np.random.default_rng(seed)
-    kernel = random.random((pick(random, 13, 18, 24, 31, 63, 90), pick(random, 6, 16, 45, 77)))
+    kernel = random.random((pick(random, 13, 18, 24, 31, 63, 90), pick(random, 6, 16, 45, 50)))
     kernel = (kernel - pick(random, 0, 0, 0.4)) * (
         random.random(kernel.shape) < pick(random, 1, 0.3)
     )

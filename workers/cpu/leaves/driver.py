@@ -13,6 +13,7 @@ from haloband.workers.cpu.abi import Variant
 from haloband.workers.cpu.leaves.emitter import (
     Leaf,
     call_at,
+    call_leaf,
     header_at,
     integers_at,
     record_at,
@@ -25,7 +26,7 @@ CALL, ENTRY, SLOT, HEADER = (k.itemsize for k in (abi.CALL, abi.ENTRY, abi.SLOT,
 
 
 def build(unit: Unit, variant: Variant) -> Leaf:
-    invoke = tile(unit, variant.dtype, lambda emit, leaf, a, b, c, d: emit.invoke(leaf, a, b, c, d))
+    invoke = tile(unit, variant.dtype, call_leaf)
     drain = tile(unit, variant.dtype, lambda emit, _: emit.drain())
 
     @register_jitable(inline="always")  # type: ignore[untyped-decorator]

@@ -255,6 +255,11 @@ def tile(unit: Unit, dtype: str, body: Callable[..., None], *, inline: bool = Tr
     return intrinsic(declare)
 
 
+def call_leaf(emit: Emitter, leaf: Scalar, a: Scalar, b: Scalar, c: Scalar, d: Scalar) -> None:
+    """The body of a tile that calls another leaf by its address."""
+    emit.invoke(leaf, a, b, c, d)
+
+
 def _viewer(kind: Any) -> Any:
     """An intrinsic that takes an address for a record, or for a pointer that can be indexed."""
 

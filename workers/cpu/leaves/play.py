@@ -9,7 +9,7 @@ is played as `leaf(record, length, fault, 0)`, with as many words again free aft
 from numba.extending import register_jitable
 
 from haloband.workers.cpu.abi import GIVEN_SLOTS, Variant
-from haloband.workers.cpu.leaves.emitter import Emitter, Leaf, integers_at, tile
+from haloband.workers.cpu.leaves.emitter import Emitter, Leaf, call_leaf, integers_at, tile
 from haloband.workers.cpu.leaves.vector import I64, Scalar
 from haloband.workers.cpu.unit import Unit
 
@@ -23,7 +23,7 @@ def _take(emit: Emitter, count: Scalar, into: Scalar) -> None:
 
 def build(unit: Unit, variant: Variant) -> Leaf:
     take = tile(unit, variant.dtype, _take)
-    invoke = tile(unit, variant.dtype, lambda emit, leaf, a, b, c, d: emit.invoke(leaf, a, b, c, d))
+    invoke = tile(unit, variant.dtype, call_leaf)
 
     @register_jitable  # type: ignore[untyped-decorator]
     def play_part(at: int, work: int, part: int) -> None:

@@ -8,7 +8,7 @@ from numba.extending import register_jitable
 
 from haloband.workers.cpu import abi
 from haloband.workers.cpu.abi import Variant
-from haloband.workers.cpu.leaves.emitter import Leaf, integers_at, record_at, tile
+from haloband.workers.cpu.leaves.emitter import Leaf, call_leaf, integers_at, record_at, tile
 from haloband.workers.cpu.unit import Unit
 
 porter_at = record_at(abi.PORTER)
@@ -18,7 +18,7 @@ GO, DONE = 0, abi.SEMAPHORE
 
 
 def build(unit: Unit, variant: Variant) -> Leaf:
-    invoke = tile(unit, variant.dtype, lambda emit, leaf, a, b, c, d: emit.invoke(leaf, a, b, c, d))
+    invoke = tile(unit, variant.dtype, call_leaf)
     attempt = tile(unit, variant.dtype, lambda emit, fault, call, a: emit.attempt(fault, call, a))
 
     @register_jitable  # type: ignore[untyped-decorator]
