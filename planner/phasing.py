@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from haloband.planner import cost, memory
-from haloband.planner.gpu.memory import Need
+from haloband.planner.gpu.memory import CONVEYOR_RING_BYTES, RING_BYTES, Need
 from haloband.planner.image import Storage
 from haloband.planner.options import Options
 from haloband.planner.plan import Phase
@@ -89,9 +89,11 @@ class Phaser:
             """A GPU holds every tile that a strip touches."""
             return shape[0], shape[1] + down, shape[2] + across
 
+        ring = self.conveyed * (CONVEYOR_RING_BYTES - RING_BYTES)
+
         @functools.cache
         def need(shape: Shape) -> int:
-            return self.threads * memory.strip_bytes(
+            return ring + self.threads * memory.strip_bytes(
                 recipe, stage, on_demand, source, target, straddling(shape)
             )
 

@@ -17,8 +17,10 @@ ALIGNMENT = 512
 """Bytes."""
 ROW_MULTIPLE = 16
 """Rows of a tensor start this many samples apart, or a multiple of it."""
-RING_BYTES = 8 << 20
-"""The pinned memory of a thread that feeds a card. With less, threads wait for the bus."""
+RING_BYTES = 4 << 20
+"""The pinned memory of a thread that feeds a card. It is small enough to stay in cache."""
+CONVEYOR_RING_BYTES = 2 * RING_BYTES
+"""A conveyor's threads use both ways of the bus at once."""
 BATCH_SAMPLES = 8 << 20
 """Complex samples that are transformed together, unless one pair of tiles has more."""
 EXACT_SHARE = 8

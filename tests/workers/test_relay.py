@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 
 from haloband.planner.gpu.memory import RING_BYTES
-from haloband.workers.cpu.abi import LANE, RING_SLOTS
+from haloband.workers.cpu.abi import RING_SLOTS
 from haloband.workers.gpu.porters import Porter
-from haloband.workers.gpu.relay import Calls, Lines
+from haloband.workers.gpu.relay import Calls, Lines, lane_record
 from haloband.workers.gpu.script import Address, Run, Script
 
 FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 3)
 
 
 class LateCard:
-    def __init__(self, fault=0):
+    def __init__(self, fault=0, both_ways=False):
         self.queued, self.done, self.marks = [], 0, {}
         self.ring = np.zeros(RING_BYTES, np.uint8)
         self.functions = [
@@ -29,8 +29,8 @@ class LateCard:
             FUNCTION(lambda event, *_: self.run(self.marks.get(event, 0)) or 0),
         ]
         self.calls = Calls(*(ctypes.cast(each, ctypes.c_void_p).value for each in self.functions))
-        slots = (self.ring.ctypes.data, RING_BYTES // RING_SLOTS, range(RING_SLOTS))
-        self.lane = np.array(slots, LANE)
+        ring = self.ring.ctypes.data, RING_BYTES, range(RING_SLOTS)
+        self.lane = lane_record(*ring, both_ways=both_ways)
 
     def there_and_back(self, sent, back, there, outer, pinned=False):
         """Gives CUDA's code."""
@@ -80,7 +80,7 @@ def test_lines_go_up_and_come_down_whole(shape, outer, spare, gaps, pinned):
 
 @pytest.mark.parametrize("pinned", [False, True])
 def test_a_result_comes_down_whole_while_the_next_window_goes_up(pinned):
-    size, card = 3 * RING_BYTES // 2, LateCard()
+    size, card = 3 * RING_BYTES // 2, LateCard(both_ways=True)
     sent = np.random.default_rng(0).integers(0, 256, (3, size), np.uint8)
     back, (window, result) = np.zeros_like(sent), np.zeros_like(sent[:2])
     lines = Lines(sent[0], 0, size)

@@ -98,8 +98,9 @@ RELAY = np.dtype(
 the last. The host's lines lie along up to three axes. On the card they are `pitch` apart. A move
 down first `asks` for as much as the ring holds, and then `copies` that and the rest."""
 RING_SLOTS = 4
-LANE = np.dtype([*_integers("ring slot"), ("events", np.int64, RING_SLOTS)])
-"""Pinned slots of `slot` bytes, and an event for each. Half of them serve each way."""
+LANE = np.dtype([*_integers("ring slot turns upward"), ("events", np.int64, RING_SLOTS)])
+"""Pinned slots of `slot` bytes, and an event for each. A move takes `turns` with so many: from
+the first on the way down, and from number `upward` on the way up."""
 SEMAPHORE = 64
 """Bytes, with room to spare."""
 PORTER = np.dtype(

@@ -64,7 +64,7 @@ class Conveyor:
 
     def run(self, pixels: Array, out: Array) -> None:
         card, arrays = self._card, (pixels.ctypes.data, out.ctypes.data)
-        with lanes.borrowed(card, self._workers) as crew, enough_memory(card):
+        with lanes.borrowed(card, self._workers, conveys=True) as crew, enough_memory(card):
             block = card.empty((len(crew) * self._size,), BYTE)
             # Work that is still queued may be using those bytes.
             card.wait()

@@ -9,31 +9,32 @@ from functools import cached_property
 
 import numpy as np
 
-from haloband.planner.gpu.memory import RING_BYTES
+from haloband.planner.gpu.memory import CONVEYOR_RING_BYTES, RING_BYTES
 from haloband.planner.image import Array
-from haloband.workers.cpu.abi import LANE, RING_SLOTS
+from haloband.workers.cpu.abi import RING_SLOTS
 from haloband.workers.gpu import runtime
 from haloband.workers.gpu.card import Card, Stream
 from haloband.workers.gpu.held import Held
 from haloband.workers.gpu.leaves.view import BYTE
 from haloband.workers.gpu.porters import Porter
-from haloband.workers.gpu.relay import Lines
+from haloband.workers.gpu.relay import Lines, lane_record
 from haloband.workers.gpu.script import Run, Script
 
 
 class Lane:
     """A stream, a pinned ring and a block on the card. Copies go to the current stream."""
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: Card, *, conveys: bool) -> None:
+        size = CONVEYOR_RING_BYTES if conveys else RING_BYTES
         self._card, self.stream = card, Stream(card.device)
-        self._pages = mmap.mmap(-1, RING_BYTES, mmap.MAP_PRIVATE)
+        self._pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         # After a fork, a write would move this process to pages that the card does not know.
         self._pages.madvise(mmap.MADV_DONTFORK)
         ring = np.frombuffer(self._pages, BYTE).ctypes.data
-        runtime.pin(ring, RING_BYTES)
+        runtime.pin(ring, size)
         self.event = runtime.Event(sleeps=True)
         events = [runtime.Event(sleeps=False).handle for _ in range(RING_SLOTS)]
-        self._record = np.array((ring, RING_BYTES // RING_SLOTS, events), LANE)
+        self._record = lane_record(ring, size, events, both_ways=conveys)
         self.address: int = self._record.ctypes.data
         """As scripts know it."""
         self.release()
@@ -67,22 +68,22 @@ class Lane:
 
     def _move(self, lines: Lines, start: int, *, up: bool) -> None:
         ends = lines.array.ctypes.data, self.there + start + lines.start
-        pinned = lines.array.nbytes >= RING_BYTES // RING_SLOTS and runtime.is_pinned(lines.array)
+        pinned = lines.array.nbytes >= RING_BYTES and runtime.is_pinned(lines.array)
         script = Script(Run(lines.moves(runtime.relay_calls(), *ends, up=up, pinned=pinned)))
         runtime.check(script.play((), self._card.stream(), self.address), "a copy")
 
 
-_idle: dict[Card, list[Lane]] = defaultdict(list)
+_idle: dict[tuple[Card, bool], list[Lane]] = defaultdict(list)
 _lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def borrowed(card: Card, count: int = 1) -> Iterator[list[Lane]]:
+def borrowed(card: Card, count: int = 1, *, conveys: bool = False) -> Iterator[list[Lane]]:
     """Lanes last as long as the process. There are as many as have been needed at once."""
     with card.current():
         with _lock:
-            idle = _idle[card]
-            idle += (Lane(card) for _ in range(count - len(idle)))
+            idle = _idle[card, conveys]
+            idle += (Lane(card, conveys=conveys) for _ in range(count - len(idle)))
             lanes, idle[-count:] = idle[-count:], []
         try:
             yield lanes
@@ -98,5 +99,5 @@ def borrowed(card: Card, count: int = 1) -> Iterator[list[Lane]]:
 def release(card: Card) -> None:
     """Gives idle lanes' blocks back to PyTorch."""
     with _lock:
-        for lane in _idle[card]:
+        for lane in _idle[card, False]:
             lane.release()

@@ -2,7 +2,10 @@
 
 import ctypes
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from haloband.planner.image import Array
 from haloband.workers.cpu import abi
@@ -19,6 +22,12 @@ class Calls(NamedTuple):
     """An asynchronous copy."""
     record: int
     wait: int
+
+
+def lane_record(ring: int, size: int, events: Sequence[int], *, both_ways: bool) -> Array:
+    """For `size` pinned bytes at `ring`. With `both_ways`, a move may begin before another ends."""
+    upward = len(events) // 2 * both_ways
+    return np.array((ring, size // len(events), len(events) - upward, upward, events), abi.LANE)
 
 
 class Lines(NamedTuple):

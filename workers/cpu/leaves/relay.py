@@ -4,13 +4,12 @@ They pass through a lane's ring of pinned slots. One slot is copied while others
 """
 
 from haloband.workers.cpu import abi
-from haloband.workers.cpu.abi import LINE, RING_SLOTS, Variant
+from haloband.workers.cpu.abi import LINE, Variant
 from haloband.workers.cpu.leaves.emitter import Emitter, Leaf, record_at, tile
 from haloband.workers.cpu.leaves.vector import Scalar
 from haloband.workers.cpu.unit import Unit
 
 job_at, lane_at = record_at(abi.RELAY), record_at(abi.LANE)
-SLOTS = RING_SLOTS // 2
 WAYS = 4
 """A core reads several places at once faster than one."""
 AHEAD = 2048
@@ -54,8 +53,8 @@ def build(unit: Unit, variant: Variant) -> Leaf:
         slot = size if job.pinned else lane.slot
         count = (size + slot - 1) // slot
         chunk = min(slot, ((size + count - 1) // count + LINE - 1) // LINE * LINE)
-        for number in range(-SLOTS * job.asks, count * job.copies):
-            turn = (number + SLOTS) % SLOTS + SLOTS * job.up
+        for number in range(-lane.turns * job.asks, count * job.copies):
+            turn = (number + lane.turns) % lane.turns + lane.upward * job.up
             held, start = job.host if job.pinned else lane.ring + turn * slot, number * chunk
             stop = min(start + chunk, size)
             if number >= 0:
@@ -73,7 +72,7 @@ def build(unit: Unit, variant: Variant) -> Leaf:
                         to, of = (staged, own) if job.up else (own, staged)
                         copy(job.memmove, to, of, high - low)
                 drain(0)
-            start += 0 if job.up else SLOTS * chunk
+            start += 0 if job.up else lane.turns * chunk
             if start < size:
                 to, of = (job.there + start, held) if job.up else (held, job.there + start)
                 call(fault, job.queue, to, of, min(chunk, size - start), job.stream)
