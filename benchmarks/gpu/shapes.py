@@ -10,7 +10,7 @@ from functools import partial
 
 import cupy
 import torch
-from cupyx.scipy import ndimage
+from cupyx.scipy import ndimage, signal
 from torch.nn import functional
 
 import haloband as hb
@@ -50,6 +50,20 @@ def layer(shape: tuple[int, ...], outputs: int, size: int, **arguments) -> tuple
     return partial(pipeline, x, device="cuda"), partial(
         functional.conv2d, x, weight.cuda(), **arguments
     )
+
+
+def starry(size: int) -> tuple[Work, Work]:
+    """Every tile is summed directly. CuPy spreads each star's rounding over the whole image."""
+    image, kernel = cupy.random.random(SQUARE, "f4"), cupy.random.random((size, size), "f4")
+    image[::50, ::50] = 1e9
+    pipeline = hb.Pipeline([{"op": "convolve", "kernel": kernel.get(), "mode": "constant"}])
+    ours = partial(pipeline, torch.from_dlpack(image), device="cuda")
+    return ours, partial(signal.fftconvolve, image, kernel, "same")
+
+
+def between_percentiles(image: cupy.ndarray) -> cupy.ndarray:
+    low, high = cupy.percentile(image, [1, 99]).astype("f4")
+    return (image - low) / (high - low)
 
 
 SQUARE = (8192, 8192)
@@ -104,6 +118,11 @@ CASES: dict[str, Callable[[], tuple[Work, Work]]] = {
     "3x3, 512 to 512, 64 of 28²": partial(layer, (64, 512, 28, 28), 512, 3),
     "depthwise 3x3, 64, 1024²": partial(layer, (1, 64, 1024, 1024), 64, 3, groups=64),
     "depthwise 7x7, 384, 64 of 28²": partial(layer, (64, 384, 28, 28), 384, 7, groups=384),
+    "dense 31, a star in every tile": partial(starry, 31),
+    "dense 63, a star in every tile": partial(starry, 63),
+    "percentiles": partial(
+        step, "standardize:percentiles=[1,99]", SQUARE, "YX", between_percentiles
+    ),
 }
 
 

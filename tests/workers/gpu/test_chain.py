@@ -45,6 +45,13 @@ def test_tensors_give_the_bits_of_host_arrays(steps, axes, sorts, on_card, monke
         assert not torch.equal(result, other)
 
 
+@pytest.mark.parametrize(("shape", "dtype"), [((3, 389), "f4"), ((2, 131, 3), "u1")])
+def test_rows_that_are_not_aligned(shape, dtype, on_card):
+    image, pipeline = (noise(*shape) * 256).astype(dtype), hb.Pipeline(["laplace"])
+    axes = "YXC"[: len(shape)]
+    assert_same_bits(pipeline(on_card(image), axes=axes).cpu().numpy(), pipeline(image, axes=axes))
+
+
 def test_a_network_with_statistics(on_card, tmp_path, monkeypatch):
     pipeline, x = graphs.built(graphs.squeeze_and_excite, tmp_path)[1], noise(2, 3, 4, 6)
     expected = pipeline(x)

@@ -185,7 +185,7 @@ class Code:
         self.bare = bare
         """Whether loads and stores are hidden from Triton, as instructions of one sample each.
 
-        Its search for a layout takes time that grows with the cube of a kernel's length.
+        It then seeks no layout for them, which takes minutes in a kernel of thousands of lines.
         """
         self._functions: list[str] = []
         self._head: list[str] = []

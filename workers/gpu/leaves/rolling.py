@@ -25,6 +25,8 @@ from haloband.workers.gpu.leaves.view import Place, Run
 THREADS = WARP
 LIGHT_TAPS = 25
 """Up to here, memory is the limit."""
+BARE_LOADS = 32
+"""Of a thread in one row."""
 
 Sums = list[list[Value]]
 """By row, then by lane."""
@@ -43,6 +45,8 @@ class Tile(NamedTuple):
     """Of a program."""
     ahead: int
     """Rows are asked for this many before they are loaded."""
+    bare: bool
+    """Whether unaligned rows are loaded sample by sample, and not through shared memory."""
 
 
 def choices(site: Site, launch: Launch) -> Iterator[Callable[[], Call]]:
@@ -79,8 +83,10 @@ def _tiles(site: Site, launch: Launch, passes: Sequence[Node], span: int) -> lis
     tiles = math.ceil(site.frames * launch.node.channels * across.size / (THREADS * lanes))
     slots = site.card.processors * (16 if warming > 12 else 40)
     rows = min(rows, max(math.ceil(down.size / max(1, slots // tiles)), 8))
-    usual = Tile(lanes, unrolled, min(ceil_to(needed, 8), 255), rows, 2 * unrolled * (not light))
-    return [usual._replace(rows=count) for count in (rows, rows // 2, rows * 2)]
+    registers, ahead = min(ceil_to(needed, 8), 255), 2 * unrolled * (not light)
+    usual = Tile(lanes, unrolled, registers, rows, ahead, loads <= BARE_LOADS)
+    others = [usual._replace(rows=count) for count in (rows // 2, rows * 2)]
+    return [usual, *others, usual._replace(bare=not usual.bare)]
 
 
 class Rolling:
@@ -90,6 +96,7 @@ class Rolling:
         self.code = code = reader.code
         self.depth, self.tile, self.shape = depth, tile, [THREADS, tile.lanes]
         self.terms = [Term(reader, base, depth, tile.lanes) for base in launch.bases]
+        code.bare = tile.bare and not all(term.aligned for term in self.terms)
         self.warming = max(term.height for term in self.terms) - 1
         """Rows that a program reads before it finishes one."""
         width, planes = THREADS * tile.lanes, launch.node.channels // depth

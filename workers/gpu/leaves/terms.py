@@ -40,8 +40,9 @@ class Term:
             for phase in range(lanes if view.holds_runs(depth) else 0)
             if view.vector((left - shift) * depth - phase, depth) >= lanes
         )
-        self.phase = next(aligned, 0)
-        """How far before a thread's first sample an aligned vector starts, if any does."""
+        phase = next(aligned, None)
+        self.aligned, self.phase = phase is not None, phase or 0
+        """Whether any vector is, and how far before a thread's first sample that starts."""
         low, high = min(self.offsets, default=0), max(self.offsets, default=0)
         low -= (low + self.phase) % lanes
         high += lanes - 1 - (high + self.phase) % lanes
