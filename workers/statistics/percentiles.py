@@ -83,7 +83,10 @@ class Sorting(Gatherer):
 def _sorted(planes: Any) -> Any:
     """With NaN last. A GPU would put one first if its sign bit were set."""
     if isinstance(planes, np.ndarray):
-        return np.sort(planes)
+        # Unlike `np.sort`, this makes each plane one run of bytes.
+        ordered = planes.copy()
+        ordered.sort()
+        return ordered
     return planes.where(planes == planes, np.nan).sort().values
 
 
