@@ -30,9 +30,10 @@ def replay_of(plan: Plan, pixels: Array, out: Array, known: Recent[Replay | None
     layout = (plan, pixels.strides, out.strides, out.dtype, out.flags.aligned)
     if plan.conveyed:
         require_gpu()
-        from haloband.workers.gpu.conveyor import conveyor, setting
+        from haloband.workers.gpu.conveyor import conveyor, setting_of
 
-        return known.get((layout, setting(pixels, out)), partial(conveyor, plan, pixels, out))
+        setting = setting_of(pixels, out)
+        return known.get((layout, setting), partial(conveyor, plan, pixels, out, setting))
     return known.get(layout, partial(_Shares, plan, pixels, out)) if _is_short(plan) else None
 
 

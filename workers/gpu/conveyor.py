@@ -5,15 +5,15 @@ runs from it, each through its own lane and its own memory on the card. A thread
 window while its last result comes down.
 """
 
-from collections.abc import Hashable
 from itertools import accumulate, count
+from typing import NamedTuple
 
 import numpy as np
 
 from haloband.planner.image import Array
 from haloband.planner.plan import Plan
 from haloband.workers.gpu import lanes, runtime
-from haloband.workers.gpu.card import card_of
+from haloband.workers.gpu.card import Card, card_of
 from haloband.workers.gpu.engine import CardLeaves, enough_memory
 from haloband.workers.gpu.leaves.site import ARENA, INPUTS, RESULT
 from haloband.workers.gpu.leaves.view import BYTE
@@ -25,20 +25,27 @@ SOURCE, TARGET = INPUTS + 1, INPUTS + 2
 """The slots of the arrays on the host."""
 
 
-def setting(pixels: Array, out: Array) -> Hashable:
+class Setting(NamedTuple):
     """What a conveyor rests on besides a plan and the arrays' strides."""
+
+    card: Card
+    pinned: tuple[bool, bool]
+    """The source, and the result."""
+
+
+def setting_of(pixels: Array, out: Array) -> Setting:
     with (card := card_of()).current():
-        return card, runtime.is_pinned(pixels), runtime.is_pinned(out)
+        return Setting(card, (runtime.is_pinned(pixels), runtime.is_pinned(out)))
 
 
-def conveyor(plan: Plan, pixels: Array, out: Array) -> "Conveyor | None":
+def conveyor(plan: Plan, pixels: Array, out: Array, setting: Setting) -> "Conveyor | None":
     """None if the samples do not lie in runs, so that they must be copied on their way."""
-    card, recorder, calls = card_of(), Recorder(plan, pixels, out), runtime.relay_calls()
+    card, recorder, calls = setting.card, Recorder(plan, pixels, out), runtime.relay_calls()
     leaves, runs, needs = CardLeaves(plan, card), [], []
 
     def moves(lines: Lines, array: Array, slot: int, there: int) -> list[Array]:
         host = Address(slot, lines.array.ctypes.data - array.ctypes.data)
-        pinned = runtime.is_pinned(array)
+        pinned = setting.pinned[slot - SOURCE]
         return lines.moves(
             calls, host, Address(there, lines.start), up=slot == SOURCE, pinned=pinned
         )
@@ -53,13 +60,13 @@ def conveyor(plan: Plan, pixels: Array, out: Array) -> "Conveyor | None":
             asking, taking = moves(fetched, out, TARGET, RESULT)
             runs.append(Run(up, [*program.launches, asking], [taking]))
             needs.append((window.size, result.size, program.arena))
-    return Conveyor(Script(*runs), plan.workers, np.max(needs, 0).tolist())
+    return Conveyor(card, Script(*runs), plan.workers, np.max(needs, 0).tolist())
 
 
 class Conveyor:
-    def __init__(self, script: Script, workers: int, needs: list[int]) -> None:
+    def __init__(self, card: Card, script: Script, workers: int, needs: list[int]) -> None:
         """`needs` are a thread's bytes on the card: for a window, a result and an arena."""
-        self._script, self._workers, self._card = script, workers, card_of()
+        self._script, self._workers, self._card = script, workers, card
         self._result, self._arena, self._size = accumulate(needs)
 
     def run(self, pixels: Array, out: Array) -> None:

@@ -34,10 +34,8 @@ class Transforms:
         self._site, self._launch, self._node = site, launch, launch.node
         assert isinstance(launch.node.op, Fourier)
         self._op, self._kernel = launch.node.op, launch.node.op.weights[0]
-        self._gains, self._count = (
-            gains_of(self._kernel),
-            Grid(Reader(site, launch), launch.node).count,
-        )
+        self._gains, self._signed = gains_of(self._kernel), self._kernel.min() < 0
+        self._count = Grid(Reader(site, launch), launch.node).count
         self._every = site.card.constant(np.arange(self._count, dtype=INT32))
         self._calls = cache(partial(_calls, site, launch))
         self._movers: dict[tuple[np.dtype[Any], int], list[Launches]] = {}
@@ -87,7 +85,7 @@ class Transforms:
 
     def _trusted(self, extremes: Array) -> Array:
         peak, smallest, faintest, negative, highest, lowest = extremes.T
-        level = np.where((negative > 0) | (self._kernel.min() < 0), faintest, smallest)
+        level = np.where((negative > 0) | self._signed, faintest, smallest)
         with np.errstate(all="ignore"):
             found: Array = trusted((peak, level, highest, lowest), self._gains, self._node.dtype)
         return found

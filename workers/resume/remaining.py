@@ -18,7 +18,7 @@ def remaining(plan: Plan, kept: Kept, statistics: Statistics) -> set[Strip]:
     for number, stage in reversed(list(enumerate(plan.stages))):
         boxes = read[number]
         if phase := phases.get(number):
-            strips = (strip for band in range(plan.bands) for strip in plan.strips(phase, band))
+            strips = plan.all_strips(phase)
             if stage is plan.stages[-1]:
                 wanted = [strip for strip in strips if kept.clipped(strip.box) is None]
             elif stage.statistic:

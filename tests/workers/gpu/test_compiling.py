@@ -22,7 +22,7 @@ from haloband.workers.gpu.kernels import compile_for
 for source in pickle.load(sys.stdin.buffer):
     compiled = compile_for(source, int(sys.argv[1]))
     assert not (compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size)
-    print(compiled.name, "mma" in compiled.asm["ptx"], compiled.metadata.shared)
+    print(compiled.name, "mma" in compiled.asm["ptx"], max(compiled.metadata.shared, source.shared))
 """
 
 

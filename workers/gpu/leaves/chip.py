@@ -58,8 +58,9 @@ def choices(site: Site, launch: Launch) -> Iterator[Callable[[], Call]]:
 
 class Chip:
     def __init__(self, site: Site, launch: Launch) -> None:
-        self.reader = reader = Reader(site, launch, bare=True)
+        self.reader = reader = Reader(site, launch)
         self.code = code = reader.code
+        code.bare = True
         (self.node,) = launch.bases
         assert isinstance(self.node.op, ChipFourier)
         self.op, self.kernel = self.node.op, self.node.op.weights[0]

@@ -181,8 +181,8 @@ class Variable:
 class Code:
     """One kernel. An expression that is already in scope is not written again."""
 
-    def __init__(self, *, bare: bool = False) -> None:
-        self.bare = bare
+    def __init__(self) -> None:
+        self.bare = False
         """Whether loads and stores are hidden from Triton, as instructions of one sample each.
 
         It then seeks no layout for them, which takes minutes in a kernel of thousands of lines.

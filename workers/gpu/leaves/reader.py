@@ -26,8 +26,8 @@ UNROLLED_TAPS = 16
 class Reader:
     """Writes the code of one launch."""
 
-    def __init__(self, site: Site, launch: Launch, *, bare: bool = False) -> None:
-        self.site, self.launch, self.code = site, launch, Code(bare=bare)
+    def __init__(self, site: Site, launch: Launch) -> None:
+        self.site, self.launch, self.code = site, launch, Code()
         self.rows, self.columns = site.spans[launch.target]
 
     def finish(self, place: Place) -> Callable[[], None]:
